@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test test-slow test-xla test-vgf lint bench
+
+demo: .venv/.core
+	$(BIN)/accel fit text
+
+test: .venv/.dev
+	$(PYTEST) -n 2 -m "not slow and not xla and not vgf"
+
+test-slow: .venv/.dev
+	$(PYTEST) -n 2 -m "slow and not xla and not vgf"
+
+test-xla:
+	bash scripts/test-xla.sh
+
+test-vgf:
+	bash scripts/test-vgf.sh
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.dev: .venv/.core
+	$(INSTALL) -e ".[dev]"
+	touch $@

@@ -1,0 +1,66 @@
+"""A Lightning-style PyTorch trainer for people whose hardware changes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from accel.callbacks import Callback
+    from accel.datamodule import DataModule, LightningDataModule
+    from accel.migration import migrate
+    from accel.module import LightningModule, Module
+    from accel.randomness import seed_everything
+    from accel.simulation import simulate
+    from accel.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Callback",
+    "DataModule",
+    "LightningDataModule",
+    "LightningModule",
+    "Module",
+    "Trainer",
+    "migrate",
+    "seed_everything",
+    "simulate",
+]
+
+# Names load on first use, so that `accel --help` does not wait for torch.
+_HOMES = {
+    "Callback": "callbacks",
+    "DataModule": "datamodule",
+    "LightningDataModule": "datamodule",
+    "LightningModule": "module",
+    "Module": "module",
+    "Trainer": "trainer",
+    "migrate": "migration",
+    "seed_everything": "randomness",
+    "simulate": "simulation",
+}
+_PACKAGES = {
+    "accelerators",
+    "callbacks",
+    "export",
+    "loggers",
+    "operators",
+    "profilers",
+    "strategies",
+    "testing",
+    "utilities",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"accel.{_HOMES[name]}"), name)
+    if name in _PACKAGES:
+        return import_module(f"accel.{name}")
+    if name == "pytorch":  # Lightning code says `L.pytorch.callbacks`.
+        return import_module("accel")
+    if name == "Fabric":
+        raise AttributeError("accel has no Fabric. Use a Trainer, with `automatic_optimization = False` for own steps.")
+    raise AttributeError(f"module 'accel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PACKAGES])

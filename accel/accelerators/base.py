@@ -1,0 +1,137 @@
+"""The abstract Accelerator: six methods to write, and a working default for every other hardware fact."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+class Accelerator(ABC):
+    """One kind of hardware. The rest of accel asks it and never looks at a device's name."""
+
+    priority = 50
+    """`accelerator="auto"` takes the available accelerator with the highest priority."""
+    simulated = False
+    distributed_strategy: str | None = "ddp"
+    """The registry name of the strategy for several devices; None where the device has no collectives."""
+    supports_fsdp = True
+    supports_inference_mode = True
+    compile_backend = "inductor"
+    pins_memory = False
+    """Whether batches are worth copying from pinned memory, on a stream of their own."""
+
+    @abstractmethod
+    def setup_device(self, device: torch.device) -> None:
+        """Make `device` this process's device."""
+
+    @abstractmethod
+    def get_device_stats(self, device: torch.device) -> dict[str, Any]:
+        """`memory_used`, `memory_peak` and `memory_total` in bytes where known, beside the vendor's own keys."""
+
+    @staticmethod
+    @abstractmethod
+    def parse_devices(devices: Any) -> Any:
+        """Turn the Trainer's `devices` argument into what `get_parallel_devices` takes."""
+
+    @staticmethod
+    @abstractmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        """One device for each process on this machine."""
+
+    @staticmethod
+    @abstractmethod
+    def auto_device_count() -> int:
+        """How many devices there are."""
+
+    @staticmethod
+    @abstractmethod
+    def is_available() -> bool:
+        """Whether there is a device to use. This must not initialise it."""
+
+    @classmethod
+    def name(cls) -> str:
+        return cls.__name__.removesuffix("Accelerator").lower() or "accelerator"
+
+    @classmethod
+    def unavailable_reason(cls) -> str:
+        """Why `is_available` is false, and what to install."""
+        return f"{cls.__name__}.is_available() returned False."
+
+    def default_device_count(self) -> int:
+        """What `devices="auto"` means."""
+        return self.auto_device_count()
+
+    def device_name(self, device: torch.device) -> str:
+        describe = getattr(_module(device), "get_device_name", None)
+        return describe(device) if describe else str(device)
+
+    def dtype_substitute(self, dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, str] | None:
+        """The dtype to use in place of `dtype` and the reason, or None where `dtype` is fine."""
+        return None
+
+    def fastest_precision(self, device: torch.device) -> str:
+        """What `precision="auto"` means."""
+        return "32-true"
+
+    def enable_tf32(self, device: torch.device) -> bool:
+        """Let float32 maths use TF32 where the card has it, and say whether it does. Only `precision="auto"` asks."""
+        return False
+
+    def autocast(self, device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, dtype)
+
+    def loss_scaling_obstacle(self, device: torch.device) -> str | None:
+        """Why float16 losses cannot be scaled on this device, or None where they can."""
+        return None
+
+    def grad_scaler(self, device: torch.device) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(device.type)
+
+    def fuses_adam(self, device: torch.device) -> bool:
+        """Whether torch's own `fused=True` Adam and AdamW work here."""
+        return False
+
+    def substitute_optimizer(self, optimizer: Optimizer) -> Optimizer | None:
+        """The vendor's optimizer over the same parameters and hyperparameters, or None to keep this one."""
+        return None
+
+    def move_module(self, module: torch.nn.Module, device: torch.device) -> None:
+        torch.nn.Module.to(module, device)
+
+    def mark_step(self) -> None:
+        """Called after backward, the optimizer step and each evaluation step. Lazy devices run their graph here."""
+
+    def synchronize(self, device: torch.device) -> None:
+        if wait := getattr(_module(device), "synchronize", None):
+            wait()
+
+    def manual_seed(self, seed: int, device: torch.device) -> None:
+        """Seed the device's own generator, if it has one."""
+        if set_seed := getattr(_module(device), "manual_seed", None):
+            set_seed(seed)
+
+    def get_rng_state(self, device: torch.device) -> Any:
+        """The state of the device's own generator, as tensors and plain values; None if it has none."""
+        get_state = getattr(_module(device), "get_rng_state", None)
+        return get_state(device) if get_state else None
+
+    def set_rng_state(self, state: Any, device: torch.device) -> None:
+        if state is not None:
+            _module(device).set_rng_state(state, device)
+
+    def profiler_activity(self, device: torch.device) -> torch.profiler.ProfilerActivity | None:
+        """The device's own activity in a `torch.profiler` trace."""
+        return getattr(torch.profiler.ProfilerActivity, device.type.upper(), None)
+
+    def distributed_backend(self, device: torch.device) -> str:
+        """The `torch.distributed` backend for this device's tensors."""
+        return torch.distributed.Backend.default_device_backend_map.get(device.type, "gloo")
+
+    def teardown(self) -> None:
+        """Called when `fit`, `validate`, `test` or `predict` ends."""
+
+
+def _module(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)

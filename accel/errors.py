@@ -1,0 +1,22 @@
+"""The exceptions that accel raises. This file imports no torch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MisconfigurationException(ValueError):
+    """What was asked cannot work. The message names the cause and the way out."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be written or read."""
+
+
+class RankMismatchError(RuntimeError):
+    """The ranks of a run disagree on what to do next. Every rank raises it, with the same message."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests the nearest choice; empty when none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

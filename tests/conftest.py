@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_configure():
+    # The models are tiny, and tests run side by side: more threads only fight over the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    for name in ("cuda", "xpu", "hpu", "mps"):
+        if item.get_closest_marker(name):
+            from accel import accelerators
+
+            if not getattr(accelerators, f"{name.upper()}Accelerator").is_available():
+                pytest.skip(f"no {name} device")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
