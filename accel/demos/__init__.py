@@ -1,0 +1,1 @@
+"""The models and data behind the shipped configs."""
