@@ -21,6 +21,7 @@ class Accelerator(ABC):
     compile_backend = "inductor"
     pins_memory = False
     """Whether batches are worth copying from pinned memory, on a stream of their own."""
+    _name = ""
 
     @abstractmethod
     def setup_device(self, device: torch.device) -> None:
@@ -52,12 +53,21 @@ class Accelerator(ABC):
 
     @classmethod
     def name(cls) -> str:
-        return cls.__name__.removesuffix("Accelerator").lower() or "accelerator"
+        """The name that this class, or the nearest class it extends, was registered under."""
+        return cls._name or cls.__name__.removesuffix("Accelerator").lower() or "accelerator"
 
     @classmethod
     def unavailable_reason(cls) -> str:
         """Why `is_available` is false, and what to install."""
         return f"{cls.__name__}.is_available() returned False."
+
+    @classmethod
+    def driver_fault(cls) -> str | None:
+        """What is broken, where the device's software is installed and fails. `accelerator="auto"` warns of it."""
+        return None
+
+    def select_device(self, devices: Any, local_rank: int) -> None:
+        """Called before `setup_device` with what `parse_devices` gave, for cards that a torch.device cannot name."""
 
     def default_device_count(self) -> int:
         """What `devices="auto"` means."""

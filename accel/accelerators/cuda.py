@@ -1,0 +1,87 @@
+"""NVIDIA GPUs, and AMD GPUs under a ROCm build of torch."""
+
+import os
+
+import torch
+
+from accel.accelerators.torch_device import TorchAccelerator
+from accel.errors import MisconfigurationException
+
+_AMPERE = 8
+
+
+class CUDAAccelerator(TorchAccelerator):
+    _name = device_type = "cuda"
+    priority = 30
+    pins_memory = True
+
+    @classmethod
+    def _count(cls) -> int:
+        # This asks NVML. `torch.cuda.is_available` would start the driver, after which a fork cannot use it.
+        return cls.device_module().device_count()
+
+    @classmethod
+    def unavailable_reason(cls) -> str:
+        if not torch.backends.cuda.is_built():
+            return (
+                f"torch {torch.__version__} was built without CUDA. Install a CUDA build: see pytorch.org/get-started."
+            )
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            return f"torch finds no GPU with CUDA_VISIBLE_DEVICES={visible!r}. Change or unset that variable."
+        return "torch finds no GPU. Install the NVIDIA driver, and check that `nvidia-smi` lists a card."
+
+    def dtype_substitute(self, dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, str] | None:
+        if dtype == torch.bfloat16 and not self._has_bfloat16(device):
+            return torch.float32, "this GPU is older than Ampere and only emulates bfloat16; 16-mixed is faster"
+        return None
+
+    def fastest_precision(self, device: torch.device) -> str:
+        if self._has_bfloat16(device):
+            return "bf16-mixed"
+        has_tensor_cores = self.device_module().get_device_capability(device)[0] >= 7
+        return "16-mixed" if has_tensor_cores else "32-true"
+
+    def enable_tf32(self, device: torch.device) -> bool:
+        if torch.version.hip or not self._has_bfloat16(device):
+            return False
+        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cudnn.allow_tf32 = True
+        return True
+
+    def fuses_adam(self, device: torch.device) -> bool:
+        return True
+
+    def distributed_backend(self, device: torch.device) -> str:
+        if self.simulated:
+            return super().distributed_backend(device)
+        return "nccl" if torch.distributed.is_nccl_available() else "gloo"  # Windows builds have no NCCL.
+
+    def _has_bfloat16(self, device: torch.device) -> bool:
+        return bool(torch.version.hip) or self.device_module().get_device_capability(device)[0] >= _AMPERE
+
+
+def find_usable_cuda_devices(num_gpus: int = -1) -> list[int]:
+    """The indices of the first `num_gpus` GPUs (-1: of all) that accept a tensor, which a busy exclusive card does not.
+
+    This initialises each GPU that it tries, and another process may still take one before you do.
+    """
+    from accel.accelerators.registry import lookup
+
+    if isinstance(num_gpus, bool) or not isinstance(num_gpus, int) or num_gpus < -1:
+        raise MisconfigurationException(f"num_gpus={num_gpus!r} is not valid. Pass a count, or -1 for all.")
+    cuda = lookup("cuda")
+    usable: list[int] = []
+    refusals = []
+    for index in range(cuda.auto_device_count()):
+        if len(usable) == num_gpus:
+            break
+        try:
+            torch.zeros(1, device=cuda.get_parallel_devices([index])[0])
+        except RuntimeError as error:
+            refusals.append(f" GPU {index}: {str(error).partition(chr(10))[0]}")
+        else:
+            usable.append(index)
+    if len(usable) < num_gpus:
+        why = "".join(refusals) if cuda.is_available() else f" {cuda.driver_fault() or cuda.unavailable_reason()}"
+        raise MisconfigurationException(f"Asked for {num_gpus} GPUs, and the usable ones are {usable}.{why}")
+    return usable

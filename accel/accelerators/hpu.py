@@ -1,0 +1,88 @@
+"""Intel Gaudi cards, through the `habana_frameworks` bridge."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from accel.accelerators.torch_device import TorchAccelerator, check_device_type
+
+_BRIDGE = "habana_frameworks.torch"
+
+
+class HPUAccelerator(TorchAccelerator):
+    _name = device_type = "hpu"
+    priority = 40
+    distributed_strategy = "hccl"
+    supports_inference_mode = False
+    compile_backend = "hpu_backend"
+
+    @classmethod
+    def device_module(cls) -> Any:
+        try:
+            import_module(_BRIDGE)  # This adds torch.hpu.
+        except ModuleNotFoundError as error:
+            if error.name not in (_BRIDGE, "habana_frameworks"):
+                raise
+            return None
+        return super().device_module()
+
+    @classmethod
+    def unavailable_reason(cls) -> str:
+        if cls.device_module() is None:
+            return "habana_frameworks is not installed. Install the Intel Gaudi software with its PyTorch bridge."
+        return "The Gaudi bridge finds no card. Check that `hl-smi` lists one, and HABANA_VISIBLE_MODULES."
+
+    @classmethod
+    def get_parallel_devices(cls, devices: Any) -> list[torch.device]:
+        # A process has one card, chosen by environment variable, and its device has no index.
+        return [torch.device(cls.device_type)] * len(super().get_parallel_devices(devices))
+
+    def select_device(self, devices: Any, local_rank: int) -> None:
+        if devices == list(range(len(devices))):
+            return  # The bridge takes any free card for one process, and goes by local rank for several.
+        index, visible = devices[local_rank], os.environ.get("HABANA_VISIBLE_MODULES")
+        os.environ["HLS_MODULE_ID"] = visible.split(",")[index].strip() if visible else str(index)
+
+    def setup_device(self, device: torch.device) -> None:
+        # Not torch.hpu.set_device: it would claim a card before the ranks have been given theirs.
+        check_device_type(device, self.device_type)
+        import_module(_BRIDGE)
+
+    def get_device_stats(self, device: torch.device) -> dict[str, Any]:
+        stats = self.device_module().memory_stats(device)
+        return {
+            **stats,
+            "memory_used": stats["InUse"],
+            "memory_peak": stats["MaxInUse"],
+            "memory_total": stats["Limit"],
+        }
+
+    def dtype_substitute(self, dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, str] | None:
+        if dtype == torch.float16:
+            return torch.bfloat16, "Gaudi trains in bfloat16, which needs no loss scaler"
+        if dtype == torch.float64:
+            return torch.float32, "Gaudi has no float64"
+        return None
+
+    def fastest_precision(self, device: torch.device) -> str:
+        return "bf16-mixed"
+
+    def loss_scaling_obstacle(self, device: torch.device) -> str | None:
+        return "Gaudi trains in bfloat16, which needs no loss scaler"
+
+    def mark_step(self) -> None:
+        self._end_graph()
+
+    def distributed_backend(self, device: torch.device) -> str:
+        return "hccl"
+
+    @cached_property
+    def _end_graph(self) -> Callable[[], None]:
+        # The default mode changed between releases, so ask the bridge and not the environment.
+        if import_module(f"{_BRIDGE}.utils.internal").is_lazy():
+            return import_module(f"{_BRIDGE}.core").mark_step
+        return super().mark_step

@@ -1,0 +1,67 @@
+"""Intel GPUs."""
+
+import os
+from importlib import import_module
+
+import torch
+
+from accel.accelerators.torch_device import TorchAccelerator
+from accel.errors import MisconfigurationException
+
+
+class XPUAccelerator(TorchAccelerator):
+    _name = device_type = "xpu"
+    priority = 20
+    distributed_strategy = "ccl"
+    pins_memory = True
+
+    @classmethod
+    def unavailable_reason(cls) -> str:
+        if torch.version.xpu is None:
+            return (
+                f"torch {torch.__version__} was built without XPU. Install an XPU build: see pytorch.org/get-started."
+            )
+        if (mask := os.environ.get("ZE_AFFINITY_MASK")) is not None:
+            return f"torch finds no Intel GPU with ZE_AFFINITY_MASK={mask!r}. Change or unset that variable."
+        return "torch finds no Intel GPU. Install Intel's GPU driver, and check that `xpu-smi discovery` lists a card."
+
+    def dtype_substitute(self, dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, str] | None:
+        if dtype == torch.float64 and not self._has("fp64", device):
+            return torch.float32, "this Intel GPU has no float64"
+        if dtype == torch.bfloat16 and not self._has("bfloat16_conversions", device):
+            return torch.float32, "this Intel GPU only emulates bfloat16"
+        return None
+
+    def fastest_precision(self, device: torch.device) -> str:
+        return "bf16-mixed" if self._has("bfloat16_conversions", device) else "32-true"
+
+    def enable_tf32(self, device: torch.device) -> bool:
+        if not self._has("subgroup_matrix_multiply_accumulate", device):
+            return False
+        if not self.simulated:  # A build without XPU answers this flag with a warning.
+            torch.backends.mkldnn.allow_tf32 = True
+        return True
+
+    def loss_scaling_obstacle(self, device: torch.device) -> str | None:
+        return None if self._has("fp64", device) else "the loss scaler needs float64, which this Intel GPU lacks"
+
+    def fuses_adam(self, device: torch.device) -> bool:
+        return self._has("fp64", device)  # The fused kernel does its bias correction in float64.
+
+    def distributed_backend(self, device: torch.device) -> str:
+        if self.simulated:
+            return super().distributed_backend(device)
+        if torch.distributed.is_xccl_available():
+            return "xccl"
+        try:
+            import_module("oneccl_bindings_for_pytorch")
+        except ImportError as error:
+            raise MisconfigurationException(
+                f"Several Intel GPUs need a torch built with XCCL (the Linux XPU builds are), or oneCCL's bindings,"
+                f" which do not import ({error}). Install one of them, or pass devices=1."
+            ) from error
+        return "ccl"
+
+    def _has(self, feature: str, device: torch.device) -> bool:
+        # torch.xpu.is_bf16_supported and is_tf32_supported read these too, but only of the current card.
+        return getattr(self.device_module().get_device_properties(device), f"has_{feature}")
