@@ -1,0 +1,167 @@
+"""TPUs, and the other devices that torch_xla drives.
+
+Detection never imports torch_xla: on a TPU host the import alone asks a cloud metadata server for the TPU's version.
+"""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel.accelerators.base import Accelerator
+from accel.accelerators.spec import parse_indices
+from accel.accelerators.torch_device import check_device_type
+from accel.errors import MisconfigurationException
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE = "0x1ae0"
+# By PCI id: v2 and v3 (which share one, and have two cores), v4, v5e, v5p, v6e, 7x.
+_DEVICES_PER_CHIP = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x0062": 1, "0x006f": 1, "0x0076": 1}
+
+
+class _Priority:
+    """XLA's CPU device ranks below the plain CPU. Read on each use, since importing torch_xla may select it."""
+
+    def __get__(self, instance: object, owner: type) -> int:
+        return -1 if _runtime() == "CPU" else 45
+
+
+class XLAAccelerator(Accelerator):
+    """The devices of the runtime that `PJRT_DEVICE` names; without it, this machine's TPUs."""
+
+    _name = "xla"
+    priority = _Priority()  # type: ignore[assignment]
+    distributed_strategy = "xla"
+    supports_fsdp = False
+    supports_inference_mode = False
+    compile_backend = "openxla"
+
+    def setup_device(self, device: torch.device) -> None:
+        check_device_type(device, "xla")
+        _xla().device(device.index)
+
+    def get_device_stats(self, device: torch.device) -> dict[str, Any]:
+        stats = {"compilations": (_xla("debug.metrics").metric_data("CompileTime") or [0])[0]}
+        if _runtime() == "CPU" or _xla("runtime").is_spmd():  # Neither keeps an account of its memory.
+            return stats
+        memory = _xla("core.xla_model").get_memory_info(device)
+        common = {"memory_used": "bytes_used", "memory_peak": "peak_bytes_used", "memory_total": "bytes_limit"}
+        return {**stats, **memory, **{ours: memory[theirs] for ours, theirs in common.items() if theirs in memory}}
+
+    @staticmethod
+    def parse_devices(devices: Any) -> list[int]:
+        return parse_indices(devices, XLAAccelerator.auto_device_count(), "xla")
+
+    @staticmethod
+    def get_parallel_devices(devices: list[int]) -> list[torch.device]:
+        return [torch.device("xla", index) for index in devices]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        if not XLAAccelerator.is_available():
+            return 0
+        if _runtime() == "TPU":
+            return _tpu_count()
+        if _runtime() == "CPU":
+            return int(os.environ.get("CPU_NUM_DEVICES", "1"))
+        return _xla("runtime").addressable_runtime_device_count()
+
+    @staticmethod
+    def is_available() -> bool:
+        if find_spec("torch_xla") is None or XLAAccelerator.driver_fault():
+            return False
+        return _tpu_count() > 0 if _runtime() == "TPU" else _runtime() is not None
+
+    @classmethod
+    def driver_fault(cls) -> str | None:
+        if find_spec("torch_xla") is None:
+            return None
+        from importlib.metadata import version
+
+        if version("torch_xla").split(".")[:2] == torch.__version__.split(".")[:2]:
+            return None
+        return f"torch_xla {version('torch_xla')} cannot run on torch {torch.__version__}. Install one release of both."
+
+    @classmethod
+    def unavailable_reason(cls) -> str:
+        if find_spec("torch_xla") is None:
+            return "torch_xla is not installed. Install 'torch_xla[tpu]' and the torch release of the same number."
+        return cls.driver_fault() or "This machine has no TPU. Set PJRT_DEVICE=CPU to run XLA on the CPU."
+
+    def device_name(self, device: torch.device) -> str:
+        return f"XLA {_runtime()}"
+
+    def dtype_substitute(self, dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, str] | None:
+        return (torch.bfloat16, "torch_xla supports bfloat16, not float16") if dtype == torch.float16 else None
+
+    def fastest_precision(self, device: torch.device) -> str:
+        return "32-true" if _runtime() == "CPU" else "bf16-mixed"
+
+    def move_module(self, module: torch.nn.Module, device: torch.device) -> None:
+        """torch makes new parameters on the way to or from XLA, which unties weights. This puts the old ones back."""
+        places = [
+            (owner, name, parameter)
+            for owner in module.modules()
+            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        super().move_module(module, device)
+        moved: dict[torch.Tensor, torch.Tensor] = {}
+        for owner, name, old in places:
+            if old not in moved:
+                moved[old] = _keep_identity(old, getattr(owner, name))
+            setattr(owner, name, moved[old])
+
+    def mark_step(self) -> None:
+        # A sync reseeds the generator. Undoing that makes random numbers independent of how often a run has synced.
+        model = _xla("core.xla_model")
+        state = model.get_rng_state()
+        _xla().sync()
+        model.set_rng_state(state)
+
+    def synchronize(self, device: torch.device) -> None:
+        self.mark_step()
+        _xla("core.xla_model").wait_device_ops()
+
+    def manual_seed(self, seed: int, device: torch.device) -> None:
+        self.set_rng_state(seed, device)
+
+    def get_rng_state(self, device: torch.device) -> int:
+        return _xla("core.xla_model").get_rng_state(str(device))
+
+    def set_rng_state(self, state: Any, device: torch.device) -> None:
+        if state is not None:
+            _xla("core.xla_model").set_rng_state(state, str(device))
+
+    def distributed_backend(self, device: torch.device) -> str:
+        return "spmd"
+
+
+def _keep_identity(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """`old` with the contents of `new`, so that references to it stay good; `new` where torch cannot do that."""
+    if new is old:
+        return old
+    vars(new).update(vars(old))
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # An autograd graph or a weak reference still holds `old`.
+        return new
+    return old
+
+
+def _xla(submodule: str = "") -> Any:
+    try:
+        return import_module(f"torch_xla.{submodule}".rstrip("."))
+    except (ImportError, OSError) as error:
+        raise MisconfigurationException(f"torch_xla is installed but does not load: {error}") from error
+
+
+def _runtime() -> str | None:
+    return os.environ.get("PJRT_DEVICE", "").split("_")[0] or ("TPU" if _tpu_count() else None)
+
+
+def _tpu_count() -> int:
+    chips = [path.parent for path in _PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == _GOOGLE]
+    return sum(_DEVICES_PER_CHIP.get((chip / "device").read_text().strip(), 0) for chip in chips)
