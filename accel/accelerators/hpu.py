@@ -7,7 +7,9 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from accel.accelerators import habana_optimizers
 from accel.accelerators.torch_device import TorchAccelerator, check_device_type
 
 _BRIDGE = "habana_frameworks.torch"
@@ -73,6 +75,9 @@ class HPUAccelerator(TorchAccelerator):
 
     def loss_scaling_obstacle(self, device: torch.device) -> str | None:
         return "Gaudi trains in bfloat16, which needs no loss scaler"
+
+    def substitute_optimizer(self, optimizer: Optimizer) -> Optimizer | None:
+        return habana_optimizers.substitute(optimizer)
 
     def mark_step(self) -> None:
         self._end_graph()
