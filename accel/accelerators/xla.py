@@ -18,8 +18,8 @@ from accel.errors import MisconfigurationException
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
-# By PCI id: v2 and v3 (which share one, and have two cores), v4, v5e, v5p, v6e, 7x.
-_DEVICES_PER_CHIP = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x0062": 1, "0x006f": 1, "0x0076": 1}
+# The PCI ids that torch_xla counts as TPUs. The first is v2 and v3, whose two cores are a device each.
+_DEVICES_PER_CHIP = {"0x0027": 2, "0x005e": 1, "0x0063": 1, "0x006f": 1, "0x0056": 1, "0x0062": 1, "0x0076": 1}
 
 
 class _Priority:
@@ -42,6 +42,9 @@ class XLAAccelerator(Accelerator):
     def setup_device(self, device: torch.device) -> None:
         check_device_type(device, "xla")
         _xla().device(device.index)
+        # Left alone, a TPU multiplies float32 in bfloat16. The public setter warns on every call, even the first.
+        if _xla("backends").get_mat_mul_precision() == "default":
+            _xla()._XLAC._xla_set_mat_mul_precision("highest")
 
     def get_device_stats(self, device: torch.device) -> dict[str, Any]:
         stats = {"compilations": (_xla("debug.metrics").metric_data("CompileTime") or [0])[0]}
@@ -66,7 +69,7 @@ class XLAAccelerator(Accelerator):
         if _runtime() == "TPU":
             return _tpu_count()
         if _runtime() == "CPU":
-            return int(os.environ.get("CPU_NUM_DEVICES", "1"))
+            return _cpu_count()
         return _xla("runtime").addressable_runtime_device_count()
 
     @staticmethod
@@ -163,5 +166,15 @@ def _runtime() -> str | None:
 
 
 def _tpu_count() -> int:
-    chips = [path.parent for path in _PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == _GOOGLE]
-    return sum(_DEVICES_PER_CHIP.get((chip / "device").read_text().strip(), 0) for chip in chips)
+    cards = [path.parent for path in _PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == _GOOGLE]
+    models = [(card / "device").read_text().strip() for card in cards]
+    counts = [_DEVICES_PER_CHIP[model] for model in models if model in _DEVICES_PER_CHIP]
+    visible = os.environ.get("TPU_VISIBLE_CHIPS")
+    return sum(counts[: len(visible.split(","))] if visible else counts)
+
+
+def _cpu_count() -> int:
+    count = os.environ.get("CPU_NUM_DEVICES", "1")
+    if not count.strip().isdecimal() or int(count) < 1:
+        raise MisconfigurationException(f"CPU_NUM_DEVICES={count!r} is not valid. Set it to a count, or unset it.")
+    return int(count)
