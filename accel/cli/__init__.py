@@ -108,6 +108,9 @@ def _simulated(text: str) -> tuple[str, int]:
 
 
 def _refuse(error: Exception, status: int) -> int:
-    if not getattr(error, "on_all_ranks", False) or os.environ.get("RANK", "0") == "0":
+    among_ranks = os.environ.get("ACCEL_RANK_PID") == str(os.getpid())
+    if among_ranks and not getattr(error, "on_all_ranks", False):
+        raise error  # The supervisor shows it once, and ends the other ranks.
+    if not among_ranks or os.environ["RANK"] == "0":
         print(f"accel: error: {error}", file=sys.stderr)
     return status

@@ -1,0 +1,86 @@
+"""What makes a run repeatable: one seed on every rank, and the resolved config beside its logs."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from accel.atomic import replacing
+from accel.callbacks.base import Callback
+from accel.checkpoint.files import newest_checkpoint, read_checkpoint
+from accel.config import Config
+from accel.strategies.cluster import detect_cluster
+from accel.strategies.launch import join
+
+if TYPE_CHECKING:
+    from accel.module import Module
+    from accel.trainer import Trainer
+
+_SEED_KEY = "seed_everything"
+
+
+def seed_all_ranks(config: Config) -> None:
+    """Seed from the config; else from the checkpoint, whose data was split with that seed; else by rank 0's draw."""
+    cluster = detect_cluster()
+    if not config.draws_seed:
+        config.seed()
+    elif cluster is None or cluster.world_size == 1:
+        _choose_seed(config)
+    elif cluster.launcher == "accel":  # Rank 0 had seeded before it started this process.
+        config.seed_everything = int(os.environ["PL_GLOBAL_SEED"])
+        config.seed()
+    else:
+        nodes = cluster.world_size // cluster.local_world_size
+        store = join(cluster.local_world_size, nodes, timedelta(minutes=30)).store
+        if cluster.rank == 0:
+            _choose_seed(config)
+            store.set(_SEED_KEY, str(config.seed_everything))
+        config.seed_everything = int(store.get(_SEED_KEY))
+        config.seed()
+
+
+def _choose_seed(config: Config) -> None:
+    path = newest_checkpoint(config.root) if config.ckpt_path == "last" else config.ckpt_path
+    if path:
+        config.seed_everything = read_checkpoint(path).get(_SEED_KEY)
+    config.seed()
+
+
+class RecordConfig(Callback):
+    """Saves the resolved config once the run has begun, and its seed in each checkpoint."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.path: Path | None = None
+
+    def on_save_checkpoint(self, trainer: "Trainer", module: "Module", checkpoint: dict[str, Any]) -> None:
+        if self.config.seed_everything is not False:
+            checkpoint[_SEED_KEY] = self.config.seed_everything
+
+    def on_fit_start(self, trainer: "Trainer", module: "Module") -> None:
+        if self.path or not trainer.is_global_zero or trainer.fast_dev_run:
+            return
+        if self.config.ckpt_path == "last":
+            # "last" means another file each time. A resumed fit ends as one that never stopped, so it needs none.
+            resolved = None if trainer.state.fn == "fit" else trainer.ckpt_path
+            self.config.ckpt_path = resolved and str(resolved)
+        self.path = _save(Path(trainer.log_dir), self.config.to_yaml(absolute_paths=True).encode())
+
+    on_validation_start = on_test_start = on_predict_start = on_fit_start
+
+
+def _save(folder: Path, content: bytes) -> Path:
+    """Never overwrites: without a logger the folder is the user's own, and may hold the config that was run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = next(path for path in numbered(folder / "config.yaml") if not path.exists() or path.read_bytes() == content)
+    with replacing(path) as file:
+        file.write(content)
+    return path
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")

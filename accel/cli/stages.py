@@ -1,0 +1,143 @@
+"""`accel fit`, `validate`, `test` and `predict`."""
+
+import argparse
+import math
+import os
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from accel.cli.common import add_config_arguments, config_from, print_json
+from accel.errors import MisconfigurationException
+
+if TYPE_CHECKING:
+    from accel.config import Config
+    from accel.module import Module
+    from accel.trainer import Trainer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--ckpt", metavar="PATH", help="a checkpoint to start from, or `last`; the same as ckpt_path=PATH"
+    )
+    parser.add_argument("--print-config", action="store_true", help="print the resolved YAML and stop")
+    parser.add_argument("--json", action="store_true", help="print the results as one JSON object")
+    if parser.get_default("command") == "predict":
+        parser.add_argument(
+            "--output", type=Path, metavar="FILE.pt", help="where to save them; default: the log folder"
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.json and args.print_config:
+        raise MisconfigurationException("--print-config prints YAML, so it does not go with --json.")
+    # What the user's own code prints must not spoil output that a program will read.
+    with redirect_stdout(sys.stderr) if args.json or args.print_config else nullcontext():
+        config = config_from(args)
+        if args.ckpt is not None:
+            config.ckpt_path = args.ckpt
+        results = None if args.print_config else _run_stage(config, args)
+    if args.print_config:
+        print(config.to_yaml(), end="")
+    elif results is not None:
+        print_json(_as_json(results)) if args.json else _print_results(results)
+    return 0
+
+
+def _run_stage(config: "Config", args: argparse.Namespace) -> dict[str, Any] | None:
+    """The results on rank 0, and None on the others."""
+    from accel.cli.record import RecordConfig, seed_all_ranks
+    from accel.notices import notice
+
+    _check_files(config, args)
+    record = RecordConfig(config)
+    with config.migration():
+        seed_all_ranks(config)
+        trainer = config.build_trainer(record)
+        model, data = config.build_model(), config.build_data()
+        given: dict[str, Any] = {"datamodule": data, "ckpt_path": config.ckpt_path}
+        if args.command != "fit" and config.ckpt_path is None:
+            notice("No checkpoint was given, so the model has its initial weights. Add --ckpt PATH or --ckpt last.")
+        if args.command == "fit":
+            trainer.fit(model, **given)
+            results = _fit_results(trainer, model)
+        elif args.command == "predict":
+            predictions = trainer.predict(model, **given)
+            results = _save_predictions(predictions, trainer, args.output) if trainer.is_global_zero else {}
+        else:
+            by_loader = getattr(trainer, args.command)(model, verbose=False, **given)
+            results = {"metrics": {name: value for metrics in by_loader for name, value in metrics.items()}}
+    if not trainer.is_global_zero:
+        return None
+    return {**results, "config": record.path, "checkpoint": _checkpoint(trainer, args.command)}
+
+
+def _check_files(config: "Config", args: argparse.Namespace) -> None:
+    if config.ckpt_path is not None:
+        word = config.ckpt_path.lower()
+        config.ckpt_path = word if word == "last" else os.path.expanduser(config.ckpt_path)
+        if word != "last" and not os.path.exists(config.ckpt_path):
+            raise MisconfigurationException(
+                f"ckpt_path: {config.ckpt_path!r} does not exist. Give a checkpoint's path, or `last` for the newest."
+            )
+    output = getattr(args, "output", None)
+    if output and (output.suffix != ".pt" or output.is_dir() or not output.parent.is_dir()):
+        raise MisconfigurationException(
+            f"--output {output} is not a .pt file in a folder that exists. For text, use --json and redirect it."
+        )
+
+
+def _fit_results(trainer: "Trainer", model: "Module") -> dict[str, Any]:
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    # Every rank takes part, because a sharded model needs them all for a forward pass.
+    report = model.fit_report() if hasattr(model, "fit_report") else {}  # type: ignore[operator]
+    return {"step": trainer.global_step, "metrics": metrics, "report": report}
+
+
+def _checkpoint(trainer: "Trainer", command: str) -> str | Path | None:
+    saver = trainer.checkpoint_callback if command == "fit" else None
+    saved = getattr(saver, "best_model_path", "") or getattr(saver, "last_model_path", "")
+    return saved or trainer.ckpt_path
+
+
+def _save_predictions(predictions: Any, trainer: "Trainer", output: Path | None) -> dict[str, Any]:
+    import torch
+
+    from accel.atomic import replacing
+    from accel.batches import map_tensors
+    from accel.cli.record import numbered
+
+    predictions = map_tensors(predictions or [], lambda tensor: tensor.cpu())
+    path = output or next(path for path in numbered(Path(trainer.log_dir, "predictions.pt")) if not path.exists())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        torch.save(predictions, file)
+    return {"predictions": predictions, "output": path}
+
+
+def _print_results(results: dict[str, Any]) -> None:
+    metrics = results.get("metrics", {})
+    width = max(map(len, metrics), default=0)
+    for name in sorted(metrics):
+        print(f"{name:<{width}}  {metrics[name]:.5g}")
+    for title, text in results.get("report", {}).items():
+        print(f"\n{title.capitalize()}:\n{text}\n")
+    if results.get("predictions"):
+        print(f"First batch: {results['predictions'][0]!s:.600}")
+    for key, label in {"output": "Predictions", "config": "Config", "checkpoint": "Checkpoint"}.items():
+        if results.get(key):
+            print(f"{label}: {results[key]}")
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if hasattr(value, "items"):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None  # JSON has no NaN.
+    return value if isinstance(value, int | str | None) else str(value)
