@@ -57,7 +57,9 @@ def transposed(parameter):
 def test_fused_adam_matches(cls, options, dtype, atol):
     def story(prepare):
         settings = {"lr": 0.125, "eps": 1e-3, "weight_decay": 0.1, **options}
-        return stepped(prepare(cls([weight(5, 7, dtype=dtype), weight((), dtype=dtype)], **settings)))
+        optimizer = prepare(cls([weight(5, 7, dtype=dtype), weight((), dtype=dtype)], **settings))
+        # Away from zero, where the unfused float16 optimizer is the wrong one: its squared gradient underflows.
+        return stepped(optimizer, gradient=lambda p: torch.rand_like(p) + 1)
 
     assert compare(story, atol=atol, rtol=0) == [True]
 

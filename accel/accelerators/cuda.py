@@ -7,7 +7,7 @@ import torch
 from accel.accelerators.torch_device import TorchAccelerator
 from accel.errors import MisconfigurationException
 
-_AMPERE = 8
+_VOLTA, _AMPERE = 7, 8  # The first generations with tensor cores, and with bfloat16 and TF32.
 
 
 class CUDAAccelerator(TorchAccelerator):
@@ -38,8 +38,7 @@ class CUDAAccelerator(TorchAccelerator):
     def fastest_precision(self, device: torch.device) -> str:
         if self._has_bfloat16(device):
             return "bf16-mixed"
-        has_tensor_cores = self.device_module().get_device_capability(device)[0] >= 7
-        return "16-mixed" if has_tensor_cores else "32-true"
+        return "16-mixed" if self._generation(device) >= _VOLTA else "32-true"
 
     def enable_tf32(self, device: torch.device) -> bool:
         if torch.version.hip or not self._has_bfloat16(device):
@@ -54,10 +53,16 @@ class CUDAAccelerator(TorchAccelerator):
     def distributed_backend(self, device: torch.device) -> str:
         if self.simulated:
             return super().distributed_backend(device)
-        return "nccl" if torch.distributed.is_nccl_available() else "gloo"  # Windows builds have no NCCL.
+        lacks_nccl = self.is_available() and not torch.distributed.is_nccl_available()  # As on Windows.
+        return "gloo" if lacks_nccl else "nccl"
 
     def _has_bfloat16(self, device: torch.device) -> bool:
-        return bool(torch.version.hip) or self.device_module().get_device_capability(device)[0] >= _AMPERE
+        return bool(torch.version.hip) or self._generation(device) >= _AMPERE
+
+    def _generation(self, device: torch.device) -> int:
+        if not self.is_available():
+            return _AMPERE  # `accel rules` and `accel scan` ask about a card that is not here: assume a recent one.
+        return self.device_module().get_device_capability(device)[0]
 
 
 def find_usable_cuda_devices(num_gpus: int = -1) -> list[int]:
@@ -78,7 +83,8 @@ def find_usable_cuda_devices(num_gpus: int = -1) -> list[int]:
         try:
             torch.zeros(1, device=cuda.get_parallel_devices([index])[0])
         except RuntimeError as error:
-            refusals.append(f" GPU {index}: {str(error).partition(chr(10))[0]}")
+            first_line = str(error).partition("\n")[0]
+            refusals.append(f" GPU {index}: {first_line}")
         else:
             usable.append(index)
     if len(usable) < num_gpus:

@@ -61,6 +61,8 @@ def register(name: str, cls: Any = None, *, override: bool = False) -> Any:
     if inspect.isabstract(cls):
         missing = ", ".join(sorted(cls.__abstractmethods__))
         raise MisconfigurationException(f"Cannot register {cls.__name__} as {name!r}: it does not define {missing}.")
+    if issubclass(cls, TorchAccelerator) and not hasattr(cls, "device_type"):
+        raise MisconfigurationException(f"Cannot register {cls.__name__} as {name!r}: it does not set device_type.")
     if _registered.get(name, cls) is not cls and not override:
         raise MisconfigurationException(
             f"The accelerator name {name!r} belongs to {_registered[name].__name__}."
@@ -107,7 +109,7 @@ def resolve(request: str | Accelerator) -> Accelerator:
     if key == "auto":
         candidates = list(_classes().values())
         for name, reason in _broken_plugins.items():
-            warn(f"Passing over the accelerator {name!r}. {reason}")
+            warn(f"Passing over the plug-in for {name!r}. {reason}")
         return (_best(candidates) or CPUAccelerator)()
     cls = lookup(request)
     if reason := _obstacle(cls):
@@ -128,7 +130,7 @@ def describe() -> list[dict[str, Any]]:
             except Exception as error:
                 row["reason"] = f"It is detected, but does not answer: {_explain(error)}"
         rows.append(row)
-    return rows + [_absent(name, reason) for name, reason in _broken_plugins.items()]
+    return rows + [_absent(name, reason) for name, reason in _broken_plugins.items() if name not in _registered]
 
 
 def _absent(name: str, reason: str | None, simulated: bool = False) -> dict[str, Any]:
@@ -217,4 +219,4 @@ def _load_plugins() -> None:
         try:
             register(entry.name, entry.load())
         except Exception as error:
-            _broken_plugins[entry.name.lower()] = f"Its plug-in {entry.value} does not load: {_explain(error)}"
+            _broken_plugins[entry.name.lower()] = f"The entry point {entry.value} does not load: {_explain(error)}"

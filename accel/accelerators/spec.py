@@ -9,10 +9,11 @@ from typing import Any
 from accel.errors import MisconfigurationException
 
 _FORMS = 'Pass a count (2), indices ([1, 3], "1,3" or "2,"), -1 for all, or "auto".'
+_MOST_DEVICES = 4096
 _INTEGER = re.compile(r"[+-]?\d{1,9}")
 
 
-def read_spec(devices: Any) -> int | list[int] | None:
+def _read_spec(devices: Any) -> int | list[int] | None:
     """A count, a list of indices, -1 for all or None for "auto". Raises ValueError with the reason."""
     if isinstance(devices, str):
         text = devices.strip()
@@ -27,6 +28,8 @@ def read_spec(devices: Any) -> int | list[int] | None:
         if count < 1 and count != -1:
             raise ValueError("a count is at least 1")
         return count
+    if len(devices) > _MOST_DEVICES:
+        raise ValueError(f"it names more than {_MOST_DEVICES} devices")
     indices = [_integer(item) for item in devices]
     if not indices:
         raise ValueError("it names no device")
@@ -43,7 +46,7 @@ def parse_indices(devices: Any, available: int, kind: str, *, auto: int = -1, li
     "auto" is the count `auto`. A count may exceed `available` up to `limit`, where processes can share a device.
     """
     try:
-        spec = read_spec(devices)
+        spec = _read_spec(devices)
     except ValueError as error:
         message = f"devices={reprlib.repr(devices)} is not valid: {error}. {_FORMS} {_inventory(available, kind)}"
         raise MisconfigurationException(message) from None

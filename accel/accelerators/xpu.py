@@ -46,12 +46,12 @@ class XPUAccelerator(TorchAccelerator):
         return None if self._has("fp64", device) else "the loss scaler needs float64, which this Intel GPU lacks"
 
     def fuses_adam(self, device: torch.device) -> bool:
-        return self._has("fp64", device)  # The fused kernel does its bias correction in float64.
+        return self._has("fp64", device)  # The fused kernel takes its hyperparameters as doubles.
 
     def distributed_backend(self, device: torch.device) -> str:
         if self.simulated:
             return super().distributed_backend(device)
-        if torch.distributed.is_xccl_available():
+        if torch.distributed.is_xccl_available() or not self.is_available():
             return "xccl"
         try:
             import_module("oneccl_bindings_for_pytorch")
@@ -63,5 +63,7 @@ class XPUAccelerator(TorchAccelerator):
         return "ccl"
 
     def _has(self, feature: str, device: torch.device) -> bool:
+        if not self.is_available():
+            return True  # `accel rules` and `accel scan` ask about a card that is not here: assume a recent one.
         # torch.xpu.is_bf16_supported and is_tf32_supported read these too, but only of the current card.
         return getattr(self.device_module().get_device_properties(device), f"has_{feature}")
