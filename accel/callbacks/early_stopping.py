@@ -1,0 +1,117 @@
+"""Stops training when a metric no longer improves."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from accel.callbacks.base import Callback
+from accel.callbacks.cadence import missing_monitor, on_all_ranks, validates_once_an_epoch
+from accel.errors import MisconfigurationException
+from accel.notices import notice, warn
+
+if TYPE_CHECKING:
+    from accel.module import Module
+    from accel.trainer import Trainer
+
+
+class _MissingMetric(MisconfigurationException, RuntimeError):
+    """Lightning raises a RuntimeError here, and code written for it may catch one."""
+
+
+class EarlyStopping(Callback):
+    """Stops after `patience` checks in a row in which `monitor` has not improved by more than `min_delta`."""
+
+    def __init__(
+        self,
+        monitor: str,
+        min_delta: float = 0.0,
+        patience: int = 3,
+        verbose: bool = False,
+        mode: str = "min",
+        strict: bool = True,
+        check_finite: bool = True,
+        stopping_threshold: float | None = None,
+        divergence_threshold: float | None = None,
+        check_on_train_epoch_end: bool | None = None,
+        log_rank_zero_only: bool = False,
+    ) -> None:
+        if mode not in ("min", "max"):
+            raise MisconfigurationException(f"EarlyStopping: `mode` is {mode!r}; use 'min' or 'max'.")
+        self.monitor = monitor
+        self.min_delta = min_delta
+        self.patience = patience
+        self.verbose = verbose
+        self.mode = mode
+        self.strict = strict
+        self.check_finite = check_finite
+        self.stopping_threshold = stopping_threshold
+        self.divergence_threshold = divergence_threshold
+        self.log_rank_zero_only = log_rank_zero_only  # Only rank 0 speaks in either case: all ranks use its score.
+        self.wait_count = 0
+        self.stopped_epoch = 0
+        self.stopping_reason_message: str | None = None
+        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self._on_epoch_end = check_on_train_epoch_end
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(monitor=self.monitor, mode=self.mode)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("wait_count", "stopped_epoch", "best_score", "patience", "stopping_reason_message")
+        return {name: getattr(self, name) for name in names}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in ("wait_count", "stopped_epoch", "best_score", "stopping_reason_message"):
+            setattr(self, name, state_dict.get(name))
+
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        # An epoch that was cut short has no new score, and would use up patience that a resumed run needs.
+        if self._checks_on_epoch_end(trainer) and trainer._epoch_is_whole:
+            self._check(trainer)
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        if not self._checks_on_epoch_end(trainer) and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._check(trainer)
+
+    def _checks_on_epoch_end(self, trainer: "Trainer") -> bool:
+        if self._on_epoch_end is not None:
+            return self._on_epoch_end
+        return not trainer._validates or validates_once_an_epoch(trainer)
+
+    def _check(self, trainer: "Trainer") -> None:
+        if trainer.fast_dev_run:
+            return
+        logged = trainer.callback_metrics
+        own = torch.as_tensor(logged[self.monitor]).detach().cpu().squeeze() if self.monitor in logged else None
+        score = trainer.strategy.broadcast(own)
+        if score is None:
+            problem = f"EarlyStopping: {missing_monitor(self.monitor, logged)}"
+            if self.strict:
+                raise on_all_ranks(_MissingMetric(problem))
+            if self.verbose:
+                warn(problem)
+        elif reason := self._reason_to_stop(score):
+            trainer.should_stop = True
+            self.stopped_epoch = trainer.current_epoch
+            self.stopping_reason_message = f"Stopping early: {self.monitor} = {score:.5g} {reason}."
+            notice(self.stopping_reason_message)
+
+    def _reason_to_stop(self, score: torch.Tensor) -> str | None:
+        sign = 1 if self.mode == "min" else -1
+        if self.check_finite and not score.isfinite():
+            return "is not finite"
+        if self.stopping_threshold is not None and sign * score < sign * self.stopping_threshold:
+            return f"has passed the threshold {self.stopping_threshold}"
+        if self.divergence_threshold is not None and sign * score > sign * self.divergence_threshold:
+            return f"has diverged past {self.divergence_threshold}"
+        if sign * score + self.min_delta < sign * self.best_score:
+            self.best_score, self.wait_count = score.clone(), 0
+            if self.verbose:
+                notice(f"{self.monitor} improved to {score:.5g}.")
+            return None
+        self.wait_count += 1
+        if self.wait_count >= self.patience:
+            return f"has not improved on {self.best_score:.5g} in {self.wait_count} checks"
+        return None

@@ -1,0 +1,343 @@
+"""When to save a checkpoint, what to call it, and which to keep."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from itertools import chain, count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from accel.atomic import local_path
+from accel.callbacks.base import Checkpoint
+from accel.callbacks.cadence import SharedAlarm, missing_monitor, on_all_ranks, to_timedelta, validates_once_an_epoch
+from accel.checkpoint.files import link_checkpoint, remove_checkpoint
+from accel.errors import CheckpointError, MisconfigurationException
+from accel.notices import notice, warn
+
+if TYPE_CHECKING:
+    from accel.module import Module
+    from accel.trainer import Trainer
+
+_FIELD = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
+_UNSAFE_IN_FILE_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
+_PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
+_RECORD = (*_PATHS, "best_model_score", "current_score", "best_k_models", "kth_value")
+
+
+class ModelCheckpoint(Checkpoint):
+    """Saves by epochs, steps or time, and keeps the newest checkpoint or the `save_top_k` best by `monitor`."""
+
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    CHECKPOINT_NAME_LAST = "last"
+    FILE_EXTENSION = ".ckpt"
+    STARTING_VERSION = 1
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        verbose: bool = False,
+        save_last: bool | Literal["link"] | None = None,
+        save_top_k: int = 1,
+        save_on_exception: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | str | dict[str, float] | None = None,
+        every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
+    ) -> None:
+        self.dirpath = os.path.realpath(local_path(dirpath)) if dirpath else None
+        self.filename = filename
+        self.monitor = monitor
+        self.verbose = verbose
+        self.save_last = save_last
+        self.save_top_k = save_top_k
+        self.save_on_exception = save_on_exception
+        self.save_weights_only = save_weights_only
+        self.mode = mode
+        self.auto_insert_metric_name = auto_insert_metric_name
+        if every_n_train_steps is None and train_time_interval is None and every_n_epochs is None:
+            every_n_epochs = 1
+        self.every_n_epochs = every_n_epochs or 0
+        self._every_n_steps = every_n_train_steps or 0
+        self._interval = to_timedelta(train_time_interval, "train_time_interval")
+        self._on_epoch_end = save_on_train_epoch_end
+        self._counts_versions = enable_version_counter
+        self._check_arguments()
+
+        self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
+        self.best_k_models: dict[str, torch.Tensor] = {}
+        self.best_model_score: torch.Tensor | None = None
+        self.current_score: torch.Tensor | None = None
+        self.kth_value = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self._alarm = SharedAlarm(self._interval) if self._interval is not None else None
+        self._newest_path = ""
+        self._first_step = self._seen_step = self._handled_step = 0
+        self._waits_for_validation = self._has_validated = False
+        self._latest_score: float | None = None
+
+    def _check_arguments(self) -> None:
+        problem = None
+        if self.mode not in ("min", "max"):
+            problem = f"`mode` is {self.mode!r}; use 'min' or 'max'."
+        elif self.save_last not in (None, True, False, "link"):
+            problem = f"`save_last` is {self.save_last!r}; use True, False or 'link'."
+        elif not isinstance(self.save_top_k, int) or self.save_top_k < -1:
+            problem = f"`save_top_k` is {self.save_top_k!r}; use a count, or -1 to keep all."
+        elif self.monitor is None and self.save_top_k > 1:
+            problem = f"`save_top_k={self.save_top_k}` needs a `monitor`. For the newest, monitor 'step' in mode 'max'."
+        elif not all(isinstance(n, int) and n >= 0 for n in (self.every_n_epochs, self._every_n_steps)):
+            problem = "`every_n_epochs` and `every_n_train_steps` take a whole number, 0 or more."
+        elif bool(self.every_n_epochs) + bool(self._every_n_steps) + (self._interval is not None) > 1:
+            problem = (
+                "`every_n_epochs`, `every_n_train_steps` and `train_time_interval` exclude each other. "
+                "Use one ModelCheckpoint for each."
+            )
+        else:
+            try:
+                self.format_checkpoint_name({})
+            except ValueError as error:
+                problem = f"`filename` {self.filename!r} is not a template such as '{{epoch}}-{{loss:.2f}}': {error}."
+        if problem:
+            raise MisconfigurationException(f"ModelCheckpoint: {problem}")
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(
+            monitor=self.monitor,
+            mode=self.mode,
+            every_n_train_steps=self._every_n_steps,
+            every_n_epochs=self.every_n_epochs,
+            train_time_interval=self._interval,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in (*_RECORD, "monitor", "dirpath")},
+            "handled_step": self._handled_step,
+            "waits_for_validation": self._waits_for_validation,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._handled_step = state_dict.get("handled_step", 0)
+        self._waits_for_validation = state_dict.get("waits_for_validation", False)
+        before = state_dict.get("dirpath")
+        if before and self.dirpath and os.path.realpath(before) != os.path.realpath(self.dirpath):
+            self.best_model_path = state_dict.get("best_model_path", "")
+            if self.monitor:
+                warn(f"Checkpoints now go to {self.dirpath}. Those in {before} no longer count among the best.")
+            return
+        for name in _RECORD:
+            setattr(self, name, state_dict.get(name, getattr(self, name)))
+
+    def setup(self, trainer: "Trainer", pl_module: "Module", stage: str) -> None:
+        if self.dirpath is None:
+            folder = Path(trainer.default_root_dir)
+            if trainer.loggers and trainer.is_global_zero:
+                logger = trainer.loggers[0]
+                version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+                folder = Path(logger.save_dir or folder, str(logger.name), version)
+            self.dirpath = trainer.strategy.broadcast(os.path.abspath(folder / "checkpoints"))
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        self._first_step = self._seen_step = trainer.global_step
+        if self._handled_step > trainer.global_step:  # This callback has served another Trainer.
+            self._handled_step = 0
+        if self._alarm:
+            self._alarm.start(trainer.global_step)
+
+    def on_train_batch_end(self, trainer: "Trainer", pl_module: "Module", *_: Any, **__: Any) -> None:
+        if self.every_n_epochs or (step := trainer.global_step) == self._seen_step:
+            return
+        before, self._seen_step = self._seen_step, step
+        every = self._every_n_steps  # With several optimizers the step count can jump over a multiple.
+        if not (step // every > before // every if every else self._alarm and self._alarm.rings(trainer)):
+            return
+        metrics = self._metrics(trainer)
+        if self.monitor and trainer._validates:
+            validates_now = trainer.is_last_batch and trainer.check_val_every_n_epoch == 1
+            self._waits_for_validation = self.monitor not in metrics or validates_now
+        if not self._waits_for_validation:
+            self._save(trainer, metrics)
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        if trainer.sanity_checking or trainer.state.fn != "fit":
+            return
+        self._has_validated = True
+        was_waiting, self._waits_for_validation = self._waits_for_validation, False
+        if was_waiting or (self._epoch_is_due(trainer) and not self._saves_on_epoch_end(trainer)):
+            self._save(trainer, self._metrics(trainer))
+
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        needs_no_score = self.monitor is None and self._on_epoch_end is None
+        if self._epoch_is_due(trainer) and (needs_no_score or self._saves_on_epoch_end(trainer)):
+            metrics = self._metrics(trainer)
+            # An epoch that was cut short has not validated, so an unchanged score belongs to earlier weights.
+            is_stale = self.monitor and not trainer._epoch_is_whole and metrics.get(self.monitor) == self._latest_score
+            self._save(trainer, metrics, ranked=not is_stale)
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        if trainer.global_step != self._first_step and not (self.save_last == "link" and self._newest_path):
+            keeps_newest = self.monitor is None and self.every_n_epochs == 1
+            if keeps_newest or self.save_last:
+                self._save(trainer, self._metrics(trainer), ranked=keeps_newest)
+
+    def on_exception(self, trainer: "Trainer", pl_module: "Module", exception: BaseException) -> None:
+        if not self.save_on_exception or not self._may_save(trainer) or isinstance(exception, CheckpointError):
+            return
+        if trainer.world_size > 1 and not getattr(exception, "on_all_ranks", False):
+            warn("`save_on_exception` saved nothing: a checkpoint needs every rank, and this error is one rank's.")
+            return
+        metrics = self._metrics(trainer)
+        path = self._free_path(trainer, metrics, self.filename, reusable="")
+        self._write(trainer, path)
+        self._save(trainer, metrics, ranked=False)
+        notice(f"Saved {path} after a {type(exception).__name__}.")
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
+    ) -> str:
+        """The path for these metrics: `{epoch}-{val/loss:.2f}` gives `epoch=1-val_loss=0.25.ckpt`."""
+
+        def fill(field: re.Match[str]) -> str:
+            name, value = field[1], metrics.get(field[1], 0)
+            value = value.item() if isinstance(value, torch.Tensor) else value
+            spec = field[2] or ""
+            if spec.endswith("d") and isinstance(value, float):  # `self.log` turns counts into floats.
+                value, spec = (round(value), spec) if math.isfinite(value) else (value, "")
+            label = name + self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else ""
+            return _UNSAFE_IN_FILE_NAMES.sub("_", label + format(value, spec))
+
+        template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
+        parts = (prefix, _FIELD.sub(fill, template), None if ver is None else f"v{ver}")
+        name = self.CHECKPOINT_JOIN_CHAR.join(filter(None, parts)) + self.FILE_EXTENSION
+        return os.path.join(self.dirpath or "", name)
+
+    def _epoch_is_due(self, trainer: "Trainer") -> bool:
+        return self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+
+    def _saves_on_epoch_end(self, trainer: "Trainer") -> bool:
+        if self._on_epoch_end is not None:
+            return self._on_epoch_end
+        return not trainer._validates or validates_once_an_epoch(trainer)
+
+    def _may_save(self, trainer: "Trainer") -> bool:
+        is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.fast_dev_run
+        return is_fitting and trainer.global_step not in (0, self._handled_step)
+
+    def _metrics(self, trainer: "Trainer") -> dict[str, Any]:
+        """Rank 0's values, so that all ranks make the same choices. Only those needed are read from the device."""
+        needed = {self.monitor, *(field[1] for field in _FIELD.finditer(self.filename or ""))}
+        metrics: dict[str, Any] = dict.fromkeys(logged := trainer.callback_metrics)
+        metrics |= {name: torch.as_tensor(logged[name]).item() for name in logged if name in needed}
+        for name, counter in (("epoch", trainer.current_epoch), ("step", trainer.global_step)):
+            metrics[name] = counter if metrics.get(name) is None else int(metrics[name])
+        return trainer.strategy.broadcast(metrics)
+
+    def _save(self, trainer: "Trainer", metrics: dict[str, Any], ranked: bool = True) -> None:
+        if not self._may_save(trainer):
+            return
+        if self.monitor and ranked and self.save_top_k and self.monitor not in metrics:
+            problem = f"ModelCheckpoint: {missing_monitor(self.monitor, metrics)}"
+            if self._has_validated:
+                raise on_all_ranks(MisconfigurationException(problem))
+            warn(problem)
+            ranked = False
+        # A checkpoint holds this callback's state, which must therefore describe the save before it happens.
+        before = {name: getattr(self, name) for name in (*_RECORD, "_handled_step")}
+        try:
+            self._handled_step = trainer.global_step
+            if self.save_last:
+                self.last_model_path = self._free_path(
+                    trainer, metrics, self.CHECKPOINT_NAME_LAST, self.last_model_path
+                )
+            displaced = ""
+            if ranked and self.save_top_k:
+                path, displaced = self._rank(trainer, metrics)
+                if path:
+                    self._write(trainer, path)
+                    before = {"last_model_path": before["last_model_path"]}
+            try:
+                self._save_last(trainer)
+                before = {}
+            finally:
+                if not before or self.save_last != "link":  # A link that did not move still needs its target.
+                    self._remove(trainer, displaced)
+        finally:
+            vars(self).update(before)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(self)
+
+    def _rank(self, trainer: "Trainer", metrics: dict[str, Any]) -> tuple[str, str]:
+        """Enters this step in the record. Gives the path to write and the path it displaces; either may be empty."""
+        if self.monitor is None:
+            displaced = self.best_model_path if self.save_top_k == 1 else ""
+            self.best_model_path = self._free_path(trainer, metrics, self.filename, self.best_model_path)
+            return self.best_model_path, displaced
+
+        sign = 1 if self.mode == "min" else -1
+        self._latest_score = metrics[self.monitor]
+        score = sign * math.inf if math.isnan(metrics[self.monitor]) else metrics[self.monitor]
+        kept = dict(self.best_k_models)
+
+        def badness(path: str) -> float:
+            return sign * kept[path].item()
+
+        displaced = max(kept, key=badness) if 0 < self.save_top_k <= len(kept) else ""
+        is_better = not displaced or sign * score < badness(displaced)
+        if self.verbose:
+            verdict = "is" if is_better else "is not"
+            notice(f"Step {trainer.global_step}: {self.monitor} = {score:.5g} {verdict} among the best.")
+        if not is_better:
+            return "", ""
+        path = self._free_path(trainer, metrics, self.filename, displaced)
+        kept.pop(displaced, None)
+        fits_float32 = torch.tensor(score, dtype=torch.float32).item() == score
+        self.current_score = kept[path] = torch.tensor(score, dtype=torch.float32 if fits_float32 else torch.float64)
+        self.best_k_models = kept
+        self.best_model_path = min(kept, key=badness)
+        self.best_model_score = kept[self.best_model_path]
+        if self.save_top_k <= len(kept):
+            self.kth_best_model_path = max(kept, key=badness)
+            self.kth_value = kept[self.kth_best_model_path]
+        return path, displaced
+
+    def _free_path(self, trainer: "Trainer", metrics: dict[str, Any], filename: str | None, reusable: str) -> str:
+        versions = chain([None], count(self.STARTING_VERSION))
+        paths = (self.format_checkpoint_name(metrics, filename, version) for version in versions)
+        free = (path for path in paths if path == reusable or not (self._counts_versions and os.path.lexists(path)))
+        return trainer.strategy.broadcast(next(free))
+
+    def _write(self, trainer: "Trainer", path: str) -> None:
+        trainer.save_checkpoint(path, weights_only=self.save_weights_only)
+        self._newest_path = path
+
+    def _save_last(self, trainer: "Trainer") -> None:
+        if self.save_last == "link" and self._newest_path not in ("", self.last_model_path):
+            is_linked = trainer.is_global_zero and link_checkpoint(self._newest_path, self.last_model_path)
+            if trainer.strategy.broadcast(is_linked):
+                return
+        if self.save_last:
+            self._write(trainer, self.last_model_path)
+
+    def _remove(self, trainer: "Trainer", path: str) -> None:
+        if not path or not trainer.is_global_zero or path in (self.best_model_path, *self.best_k_models):
+            return
+        # Paths can come from a checkpoint, so only this callback's own folder is touched.
+        is_own = Path(os.path.realpath(self.dirpath or "")) in Path(os.path.realpath(path)).parents
+        is_origin = trainer.ckpt_path and os.path.realpath(path) == os.path.realpath(trainer.ckpt_path)
+        if is_own and not is_origin and path != self.last_model_path:
+            try:
+                remove_checkpoint(path)
+            except CheckpointError as error:  # Not worth ending a run for, and only rank 0 knows of it.
+                warn(str(error))

@@ -1,0 +1,258 @@
+"""Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
+
+import math
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from accel.callbacks.base import Callback
+from accel.errors import MisconfigurationException
+
+if TYPE_CHECKING:
+    from accel.callbacks.terminal import LiveBars
+    from accel.module import Module
+    from accel.trainer import Trainer
+
+_SECONDS_BETWEEN_LINES = 30.0
+_MOST_REDRAWS_A_SECOND = 10
+
+
+class ProgressBar(Callback):
+    """The base of progress bars. The Trainer adds none of its own when it is given a subclass of this."""
+
+    _trainer: "Trainer | None" = None
+
+    @property
+    def trainer(self) -> "Trainer":
+        if self._trainer is None:
+            raise MisconfigurationException(f"{type(self).__name__} has no Trainer until a run has started.")
+        return self._trainer
+
+    @property
+    def total_train_batches(self) -> float:
+        """The batches in an epoch; infinite where that is not known."""
+        return self.trainer.num_training_batches
+
+    @property
+    def total_val_batches(self) -> float:
+        return _total(self.trainer.num_val_batches)
+
+    def setup(self, trainer: "Trainer", pl_module: "Module", stage: str) -> None:
+        self._trainer = trainer
+        if not trainer.is_global_zero:
+            self.disable()
+
+    def disable(self) -> None:
+        """Show nothing. Called on all ranks but the first."""
+
+    def enable(self) -> None:
+        """Undo `disable`."""
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print without breaking the bar."""
+        print(*args, **kwargs)
+
+    def get_metrics(self, trainer: "Trainer", pl_module: "Module") -> dict[str, Any]:
+        """What to show beside the bar: the values logged with `prog_bar=True`."""
+        return dict(trainer.progress_bar_metrics)
+
+
+@dataclass
+class Task:
+    """One pass over the data."""
+
+    title: str
+    total: float
+    done: int = 0
+    metrics: str = ""
+    first: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    def status(self) -> str:
+        elapsed = max(time.monotonic() - self.started, 1e-9)
+        rate = (self.done - self.first) / elapsed
+        parts = [f"{self.done}/{self.total:.0f}" if math.isfinite(self.total) else f"{self.done}", _clock(elapsed)]
+        if rate:
+            parts.append(f"{rate:.1f} it/s" if rate >= 1 else f"{1 / rate:.1f} s/it")
+            if self.done < self.total < math.inf:
+                parts.append(f"{_clock((self.total - self.done) / rate)} left")
+        return "  ".join(parts)
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.status()}  {self.metrics}".rstrip()
+
+
+class RichProgressBar(ProgressBar):
+    """Shows rate, time left and metrics. It redraws by the clock, so a step costs it one look at the time."""
+
+    def __init__(
+        self,
+        refresh_rate: float = 100,
+        leave: bool = False,
+        theme: None = None,
+        console_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        if theme is not None:
+            raise MisconfigurationException("RichProgressBar has no `theme`. Pass a rich Theme in `console_kwargs`.")
+        self._is_enabled = refresh_rate > 0
+        self._redraw_seconds = 1 / min(refresh_rate if refresh_rate > 0 else 1, _MOST_REDRAWS_A_SECOND)
+        self._leave = leave
+        self._console_kwargs = console_kwargs or {}
+        self._bars: LiveBars | None = None
+        self._train: Task | None = None
+        self._evaluation: Task | None = None
+        self._next_draw = self._next_reading = math.inf
+
+    @property
+    def is_enabled(self) -> bool:
+        return self._is_enabled
+
+    def disable(self) -> None:
+        self._is_enabled = False
+        self._close()
+
+    def enable(self) -> None:
+        self._is_enabled = True
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        self._train = None
+
+    def on_train_epoch_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        self._begin_epoch(trainer, 0)
+
+    def on_train_batch_end(
+        self, trainer: "Trainer", pl_module: "Module", outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        task = self._train or self._begin_epoch(trainer, batch_idx + 1)  # A resumed epoch has no start.
+        task.done = batch_idx + 1
+        now = time.monotonic()
+        # Reading a metric waits for the device. On a logging step, the loggers do that anyway.
+        if now >= self._next_reading and trainer._is_logging_step:
+            task.metrics = self._read_metrics(trainer, pl_module)
+            self._next_reading = now + self._redraw_seconds
+        if now >= self._next_draw:
+            self._draw()
+
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        if self._train and self._is_enabled:
+            self._train.metrics = self._read_metrics(trainer, pl_module)
+            if self._leave or not self._bars:
+                _write(str(self._train))
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        last, was_live = self._train, self._bars is not None
+        self._close()
+        if last and was_live and not self._leave:
+            _write(str(last))
+
+    def on_validation_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        if trainer.sanity_checking:
+            self._begin_evaluation("Sanity check", trainer.num_sanity_val_batches)
+        else:
+            self._begin_evaluation("Validation", trainer.num_val_batches)
+
+    def on_test_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        self._begin_evaluation("Test", trainer.num_test_batches)
+
+    def on_predict_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        self._begin_evaluation("Prediction", trainer.num_predict_batches)
+
+    def _on_evaluation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._evaluation:
+            self._evaluation.done += 1
+            if time.monotonic() >= self._next_draw:
+                self._draw()
+
+    def _on_evaluation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        task, self._evaluation = self._evaluation, None
+        if self._train:
+            if self._is_enabled:
+                self._train.metrics = self._read_metrics(trainer, pl_module)
+            return
+        self._close()
+        if task and self._is_enabled and trainer.state.fn != "fit":
+            _write(str(task))
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end
+    on_validation_end = on_test_end = on_predict_end = _on_evaluation_end
+
+    def on_exception(self, trainer: "Trainer", pl_module: "Module", exception: BaseException) -> None:
+        self._close()
+
+    def teardown(self, trainer: "Trainer", pl_module: "Module", stage: str) -> None:
+        self._close()
+
+    def _begin_epoch(self, trainer: "Trainer", done: int) -> Task:
+        total = trainer.num_training_batches
+        if trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization:
+            window = trainer.accumulate_grad_batches
+            total = min(total, done - done % window + (trainer.max_steps - trainer.global_step) * window)
+        last = f"/{trainer.max_epochs - 1}" if (trainer.max_epochs or 0) > 0 else ""
+        metrics = self._train.metrics if self._train else ""
+        self._train = Task(f"Epoch {trainer.current_epoch}{last}", total, done, metrics, first=done)
+        self._open()
+        return self._train
+
+    def _begin_evaluation(self, title: str, batches: Any) -> None:
+        self._evaluation = Task(title, _total(batches))
+        if not self._train:
+            self._open()
+
+    def _open(self) -> None:
+        if not self._is_enabled:
+            return
+        if self._bars is None and (sys.stderr.isatty() or self._console_kwargs):
+            from accel.callbacks.terminal import LiveBars
+
+            self._bars = LiveBars.start(self._console_kwargs)
+            self._next_draw = 0.0
+        if self._bars is None:
+            self._next_draw = time.monotonic() + _SECONDS_BETWEEN_LINES
+        self._next_reading = 0.0
+
+    def _draw(self) -> None:
+        tasks = [task for task in (self._train, self._evaluation) if task]
+        if self._bars:
+            self._bars.draw(tasks)
+        else:
+            _write(str(tasks[-1]))
+        self._next_draw = time.monotonic() + (self._redraw_seconds if self._bars else _SECONDS_BETWEEN_LINES)
+
+    def _close(self) -> None:
+        if self._bars:
+            self._bars.stop()
+        self._bars = self._train = self._evaluation = None
+        self._next_draw = self._next_reading = math.inf
+
+    def _read_metrics(self, trainer: "Trainer", pl_module: "Module") -> str:
+        metrics = self.get_metrics(trainer, pl_module).items()
+        text = "  ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics)
+        return printable(text)
+
+
+class TQDMProgressBar(RichProgressBar):
+    """Lightning's other bar, for code that names it. It is the same bar."""
+
+    def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
+        if process_position:
+            raise MisconfigurationException("TQDMProgressBar has no `process_position`; only rank 0 shows a bar.")
+        super().__init__(_MOST_REDRAWS_A_SECOND if refresh_rate > 0 else 0, leave)
+
+
+def printable(text: str) -> str:
+    """Control characters in a name would move the cursor or forge a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _write(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _total(batches: Any) -> float:
+    return sum(batches) if isinstance(batches, list | tuple) else batches
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

@@ -1,0 +1,117 @@
+"""What the loggers that write to `save_dir/name/version_N` share: choosing that folder, and finding it again."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from accel.atomic import local_path, replacing
+from accel.errors import MisconfigurationException
+from accel.loggers.base import Logger, agreed, is_rank_zero, plain
+from accel.notices import notice
+
+# A version number says nothing about whose folder it is, once folders have been moved or deleted. This file does.
+_ID_FILE = ".run_id"
+
+
+class FolderLogger(Logger):
+    def __init__(self, save_dir: str | os.PathLike[str], name: str | None, version: int | str | None) -> None:
+        self._save_dir = str(local_path(save_dir))
+        self._name = name or ""
+        self._version = version
+        self._version_is_given = version is not None
+        self._run_id: str | None = None
+        self._hparams: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def version(self) -> int | str:
+        if self._version is None:
+            self._version = self._next_version()
+        return self._version
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def root_dir(self) -> str:
+        return os.path.join(self._save_dir, self._name)
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._folder(self.version))
+
+    def resume_state(self) -> dict[str, Any]:
+        return {"version": self._version, "run_id": self._run_id}
+
+    def _rejoin(self, state: dict[str, Any]) -> bool:
+        """Takes the folder that `state` was saved from, if it is here. Says whether the log in it goes on."""
+        if self._version_is_given:
+            return True
+        if state.get("run_id") and state["run_id"] == self._read_id(state["version"]):
+            self._version, self._run_id = state["version"], state["run_id"]
+            return True
+        if state:
+            notice(f"The log of the checkpoint's run is not in {self.root_dir}, so a new one starts.")
+        return False
+
+    def _agree(self, broadcast: Callable[[Any], Any]) -> None:
+        def claim() -> Any:
+            self._claim()
+            return self._version, self._run_id
+
+        self._version, self._run_id = agreed(broadcast, claim)
+
+    def _claim(self) -> None:
+        """Makes the folder. Of two runs that start together, each gets its own."""
+        if self._run_id is not None and self._folder(self.version).is_dir():
+            return
+        try:
+            while self._version is None:
+                version = self._next_version()
+                try:
+                    self._folder(version).mkdir(parents=True)
+                    self._version = version
+                except FileExistsError:
+                    if not os.path.lexists(self._folder(version)):
+                        raise
+            self._folder(self._version).mkdir(parents=True, exist_ok=True)
+            self._run_id = self._read_id(self._version)
+            if not self._run_id:
+                self._run_id = os.urandom(8).hex()
+                (self._folder(self._version) / _ID_FILE).write_text(self._run_id)
+        except OSError as error:
+            raise MisconfigurationException(
+                f"Cannot write logs to {self.root_dir}: {error}. Choose another `default_root_dir` or `save_dir`."
+            ) from error
+
+    def _folder(self, version: int | str) -> Path:
+        return Path(self.root_dir, version if isinstance(version, str) else f"version_{version}")
+
+    def _next_version(self) -> int:
+        names = os.listdir(self.root_dir) if os.path.isdir(self.root_dir) else []
+        return max((int(match[1]) for name in names if (match := re.fullmatch(r"version_(\d+)", name))), default=-1) + 1
+
+    def _read_id(self, version: int | str) -> str | None:
+        try:
+            return (self._folder(version) / _ID_FILE).read_text()
+        except OSError:
+            return None
+
+    def _write_hparams(self, params: Any) -> None:
+        if not is_rank_zero():
+            return
+        self._claim()
+        self._hparams.update(plain(params) or {})
+        text = "{}\n"
+        if self._hparams:  # Importing yaml takes as long as many small steps.
+            import yaml
+
+            text = yaml.safe_dump(self._hparams, allow_unicode=True, sort_keys=False)
+        with replacing(Path(self.log_dir, "hparams.yaml"), "w", durable=False, encoding="utf-8") as file:
+            file.write(text)

@@ -1,0 +1,105 @@
+"""Logs to TensorBoard's event files."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from accel.loggers.base import Silent, flat, is_rank_zero, prefixed, require, unlogged
+from accel.loggers.folder import FolderLogger
+from accel.notices import warn
+
+
+class TensorBoardLogger(FolderLogger):
+    """Writes to `save_dir/name/version_N/sub_dir`. Further keywords go to torch's `SummaryWriter`."""
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str],
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool = True,
+        prefix: str = "",
+        sub_dir: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require("tensorboard", "TensorBoardLogger")
+        super().__init__(save_dir, name, version)
+        self._logs_graph = log_graph
+        self._default_hp_metric = default_hp_metric
+        self._prefix = prefix
+        self._sub_dir = sub_dir
+        self._options = kwargs
+        self._writer: Any = None
+        self._resumed_step: int | None = None
+        self._last_steps: dict[str, int] = {}
+
+    @property
+    def log_dir(self) -> str:
+        return str(self._folder(self.version) / (self._sub_dir or ""))
+
+    @property
+    def experiment(self) -> Any:
+        """The `SummaryWriter`."""
+        if not is_rank_zero():
+            return Silent()
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._claim()
+            # TensorBoard hides the steps from a restart mark on. It ignores a log's first mark, so a new log gets one.
+            purge_step = self._resumed_step if self._has_events() else 0
+            self._writer = SummaryWriter(self.log_dir, **{"purge_step": purge_step, **self._options})
+            self._resumed_step = None
+        return self._writer
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in unlogged(prefixed(metrics, self._prefix), step, self._last_steps).items():
+            write = self.experiment.add_scalars if isinstance(value, dict) else self.experiment.add_scalar
+            write(name, value, step)
+
+    def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
+        from torch.utils.tensorboard.summary import hparams
+
+        self._write_hparams(params)
+        if not isinstance(metrics, dict):
+            unset = {"hp_metric": -1} if self._default_hp_metric else {}
+            metrics = unset if metrics is None else {"hp_metric": metrics}
+        if metrics and is_rank_zero():  # TensorBoard lists hyperparameters only beside a metric.
+            self.log_metrics(metrics, step)
+            values = {name: v if isinstance(v, int | float) else str(v) for name, v in flat(params).items()}
+            for summary in hparams(values, prefixed(metrics, self._prefix)):
+                self.experiment.file_writer.add_summary(summary, step)
+
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        if not self._logs_graph:
+            return
+        example = model.example_input_array if input_array is None else input_array
+        if example is None:
+            warn("TensorBoardLogger logs no graph: set the module's `example_input_array`.")
+        else:
+            self.experiment.add_graph(model, model.transfer_batch_to_device(example, model.device, 0))
+
+    def save(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def finalize(self, status: str) -> None:
+        if self._writer is not None:
+            self._writer.close()
+        self._writer, self._last_steps = None, {}
+
+    def resume(self, state: dict[str, Any], step: int) -> None:
+        from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
+
+        self.finalize("resumed")
+        if is_rank_zero() and self._rejoin(state) and self._has_events():
+            self._resumed_step = step
+            # The step before `step` stays in the log, and its validation may run again.
+            events = EventAccumulator(self.log_dir, size_guidance={SCALARS: 0}).Reload()
+            for tag in events.Tags()[SCALARS]:
+                self._last_steps[tag] = max((e.step for e in events.Scalars(tag) if e.step < step), default=-1)
+
+    def _has_events(self) -> bool:
+        return any(Path(self.log_dir).glob("events.out.tfevents.*"))

@@ -1,0 +1,160 @@
+"""Logs to Weights & Biases."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from accel.atomic import local_path, replacing
+from accel.errors import MisconfigurationException
+from accel.loggers.base import Logger, Silent, agreed, is_rank_zero, plain, prefixed, require, unlogged
+from accel.loggers.uploads import Uploads
+from accel.notices import warn
+
+_STEP = "trainer/global_step"
+
+
+class WandbLogger(Logger):
+    """Logs to one W&B run, with `trainer/global_step` as its x axis. Further keywords go to `wandb.init`."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        save_dir: str | os.PathLike[str] = ".",
+        version: str | None = None,
+        offline: bool = False,
+        dir: str | os.PathLike[str] | None = None,
+        id: str | None = None,
+        project: str | None = None,
+        log_model: bool | str = False,
+        experiment: Any = None,
+        prefix: str = "",
+        checkpoint_name: str | None = None,
+        add_file_policy: str = "mutable",
+        **kwargs: Any,
+    ) -> None:
+        require("wandb", "WandbLogger")
+        if offline and log_model:
+            raise MisconfigurationException("WandbLogger cannot upload checkpoints offline. Drop `log_model`.")
+        self._save_dir = str(local_path(dir or save_dir or "."))
+        self._project = project or os.environ.get("WANDB_PROJECT", "lightning_logs")
+        self._id = version or id
+        self._id_is_given = self._id is not None or experiment is not None
+        self._options = {"name": name, **({"mode": "offline"} if offline else {}), **kwargs}
+        self._run = experiment
+        self._prefix = prefix
+        self._checkpoint_name = checkpoint_name
+        self._file_policy = add_file_policy
+        self._uploads = Uploads(log_model, self._upload)
+        self._steps_before_resume: dict[str, int] = {}
+        self._last_steps: dict[str, int] = {}
+
+    @property
+    def name(self) -> str:
+        return self._project
+
+    @property
+    def version(self) -> str | None:
+        return self._id if self._run is None else self._run.id
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def experiment(self) -> Any:
+        """The `wandb.Run`."""
+        if not is_rank_zero():
+            return Silent()
+        if self._run is None:
+            import wandb
+
+            if wandb.run is not None:
+                warn("WandbLogger uses the W&B run that is already open. For a new one, call `wandb.finish()` first.")
+            Path(self._save_dir).mkdir(parents=True, exist_ok=True)  # W&B would quietly use a temporary folder.
+            options = {"resume": "allow" if self._id else None, **self._options}
+            self._run = wandb.run or wandb.init(project=self._project, dir=self._save_dir, id=self._id, **options)
+            self._run.define_metric(_STEP)
+            self._run.define_metric("*", step_metric=_STEP, step_sync=True)
+        return self._run
+
+    def log_hyperparams(self, params: Any) -> None:
+        self.experiment.config.update(plain(params) or {}, allow_val_change=True)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if not is_rank_zero():
+            return
+        metrics = prefixed(metrics, self._prefix)
+        if step is None:
+            self.experiment.log(metrics)
+            return
+        if metrics := unlogged(metrics, step, self._steps_before_resume):
+            self.experiment.log({**metrics, _STEP: step})
+            # W&B cannot drop steps, and an offline run cannot be asked for them. So they are noted beside its files.
+            self._last_steps.update(dict.fromkeys(metrics, int(step)))
+            self._steps_file().parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._steps_file(), "w", durable=False) as file:
+                json.dump(self._last_steps, file)
+
+    def watch(self, model: Any, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
+        self.experiment.watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
+
+    def log_table(
+        self, key: str, columns: Any = None, data: Any = None, dataframe: Any = None, step: int | None = None
+    ) -> None:
+        import wandb
+
+        self.log_metrics({key: wandb.Table(columns=columns, data=data, dataframe=dataframe)}, step)
+
+    log_text = log_table
+
+    def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: list[Any]) -> None:
+        """Each further keyword, such as `caption`, has one entry for each image."""
+        import wandb
+
+        entries = zip(images, *kwargs.values(), strict=True)
+        self.log_metrics({key: [wandb.Image(x, **dict(zip(kwargs, rest, strict=True))) for x, *rest in entries]}, step)
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        self._uploads.after_save(checkpoint_callback)
+
+    def finalize(self, status: str) -> None:
+        """The run stays open, for `test` after `fit`. W&B closes it when the process ends."""
+        self._steps_before_resume = {}
+        if status == "success":
+            self._uploads.flush()
+
+    def resume_state(self) -> dict[str, Any]:
+        return {"project": self._project, "id": self.version}
+
+    def resume(self, state: dict[str, Any], step: int) -> None:
+        if not is_rank_zero():
+            return
+        if state.get("id") and state.get("project") == self._project and not self._id_is_given:
+            if self._run is None:
+                self._id = state["id"]
+            elif self._run.id != state["id"]:
+                warn(
+                    f"This W&B run began before the checkpoint was read. To go on in its run, pass id={state['id']!r}."
+                )
+        with suppress(FileNotFoundError, ValueError):
+            self._last_steps = json.loads(self._steps_file().read_text())
+        self._steps_before_resume = dict(self._last_steps)
+
+    def _agree(self, broadcast: Callable[[Any], Any]) -> None:
+        self._id = agreed(broadcast, lambda: self.experiment.id)
+
+    def _steps_file(self) -> Path:
+        return Path(self._save_dir, "wandb", f"accel-steps-{quote(str(self.version), safe='')}.json")
+
+    def _upload(self, path: str, is_best: bool) -> None:
+        import wandb
+
+        name = self._checkpoint_name or f"model-{self.version}"
+        artifact = wandb.Artifact(name, type="model", metadata={"original_filename": os.path.basename(path)})
+        add = artifact.add_dir if os.path.isdir(path) else artifact.add_file
+        add(path, name="model.ckpt", policy=self._file_policy)
+        self.experiment.log_artifact(artifact, aliases=["latest", "best"] if is_best else ["latest"])

@@ -1,0 +1,208 @@
+"""Where a step's time goes: `Trainer(profiler="simple")` for a table, `"pytorch"` for a trace."""
+
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from accel.atomic import local_path
+from accel.errors import MisconfigurationException
+from accel.notices import notice
+
+if TYPE_CHECKING:
+    from accel.trainer import Trainer
+
+__all__ = ["Profiler", "PyTorchProfiler", "SimpleProfiler"]
+
+
+class Profiler:
+    """The Trainer wraps "data", "forward", "backward" and "optimizer" in `profile`. Your code can add actions."""
+
+    def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
+        self.dirpath = local_path(dirpath) if dirpath else None
+        self.filename = filename
+        self._trainer: Trainer | None = None
+        self._stage = ""
+
+    def setup(self, trainer: "Trainer", stage: str) -> None:
+        self._trainer, self._stage = trainer, stage
+
+    def profile(self, action_name: str) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def step(self) -> None:
+        """Called after each batch."""
+
+    def summary(self) -> str:
+        return ""
+
+    def teardown(self) -> None:
+        """Writes the summary to a file if there is a `filename`, and otherwise shows rank 0's."""
+        if self._trainer and (summary := self.summary()):
+            if self.filename:
+                self._path(self.filename, ".txt").write_text(summary + "\n", encoding="utf-8")
+            else:
+                notice(summary)
+        self._trainer = None
+
+    def _path(self, name: str, suffix: str) -> Path:
+        assert self._trainer is not None
+        folder = Path(self.dirpath or self._trainer.log_dir or self._trainer.default_root_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        rank = f"-{self._trainer.global_rank}" if self._trainer.world_size > 1 else ""
+        return folder / f"{self._stage}-{name}{rank}{suffix}"
+
+
+class SimpleProfiler(Profiler):
+    """Times each action, less the actions inside it. It waits for the device each time, which slows the run."""
+
+    def __init__(
+        self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None, extended: bool = True
+    ) -> None:
+        super().__init__(dirpath, filename)
+        self._extended = extended
+        self._reset()
+
+    def _reset(self) -> None:
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._calls: Counter[str] = Counter()
+        self._open = ["other"]
+        self._since: float | None = None
+
+    def setup(self, trainer: "Trainer", stage: str) -> None:
+        super().setup(trainer, stage)
+        self._reset()
+
+    @contextmanager
+    def profile(self, action_name: str) -> Iterator[None]:
+        if self._stage == "fit" and self._trainer and not self._trainer.training:
+            action_name = f"{action_name} (validation)"
+        self._charge()
+        self._open.append(action_name)
+        try:
+            yield
+        finally:
+            self._charge()
+            self._calls[self._open.pop()] += 1
+
+    def _charge(self) -> None:
+        if self._trainer:
+            self._trainer.accelerator.synchronize(self._trainer.strategy.root_device)
+        now = time.perf_counter()
+        if self._since is not None:
+            self._seconds[self._open[-1]] += now - self._since
+        self._since = now
+
+    def summary(self) -> str:
+        total = sum(self._seconds.values())
+        if not total:
+            return ""
+        rows = [("Action", "Mean (ms)", "Total (s)", "Calls", "Share")]
+        for action, seconds in sorted(self._seconds.items(), key=lambda item: -item[1]):
+            calls = self._calls[action]
+            mean = f"{1000 * seconds / calls:.3f}" if calls else ""
+            rows.append((action, mean, f"{seconds:.3f}", f"{calls or ''}", f"{seconds / total:.1%}"))
+        width = max(len(row[0]) for row in rows)
+        end = 5 if self._extended else 3
+        lines = (row[0].ljust(width) + "".join(cell.rjust(11) for cell in row[1:end]) for row in rows)
+        return "\n".join([f"Profile of {self._stage or 'the run'}", *lines])
+
+
+class PyTorchProfiler(Profiler):
+    """Records batches 3 to 5 with `torch.profiler`, or the whole of a shorter run, and writes a Chrome trace."""
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        filename: str | None = None,
+        group_by_input_shapes: bool = False,
+        export_to_chrome: bool = True,
+        row_limit: int = 20,
+        sort_by_key: str | None = None,
+        table_kwargs: dict[str, Any] | None = None,
+        **profiler_kwargs: Any,
+    ) -> None:
+        super().__init__(dirpath, filename)
+        if lacking := profiler_kwargs.keys() & {"emit_nvtx", "record_module_names"}:
+            raise MisconfigurationException(
+                f"PyTorchProfiler has no `{min(lacking)}`. Use `with_stack=True` for module names, and "
+                "`torch.autograd.profiler.emit_nvtx()` around `fit` for NVTX ranges."
+            )
+        self._by_shape = group_by_input_shapes
+        self._exports = export_to_chrome
+        self._table_options = {"row_limit": row_limit, "sort_by": sort_by_key, **(table_kwargs or {})}
+        self._options = profiler_kwargs
+        self._profile: torch.profiler.profile | None = None
+        self._report: list[str] = []
+        self._has_device = False
+
+    def setup(self, trainer: "Trainer", stage: str) -> None:
+        super().setup(trainer, stage)
+        self._report = []
+
+    def profile(self, action_name: str) -> AbstractContextManager[Any]:
+        if self._profile is None and self._trainer and not self._trainer.sanity_checking:
+            self._start(self._trainer)
+        return torch.profiler.record_function(action_name)
+
+    def step(self) -> None:
+        if self._profile:
+            self._profile.step()
+
+    def summary(self) -> str:
+        return "\n".join(self._report)
+
+    def teardown(self) -> None:
+        profile, self._profile = self._profile, None
+        if profile:
+            profile.stop()
+        super().teardown()
+
+    def _start(self, trainer: "Trainer") -> None:
+        host = torch.profiler.ProfilerActivity.CPU
+        device = trainer.accelerator.profiler_activity(trainer.strategy.root_device)
+        self._has_device = device not in (None, host)
+        options: dict[str, Any] = {
+            "activities": [host, device] if self._has_device else [host],
+            "record_shapes": self._by_shape,
+            "schedule": torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1) if _is_long(trainer) else None,
+            "on_trace_ready": self._collect,
+        }
+        self._profile = torch.profiler.profile(**{**options, **self._options})
+        self._profile.start()
+
+    def _collect(self, profile: torch.profiler.profile) -> None:
+        options = dict(self._table_options)
+        options["sort_by"] = options["sort_by"] or f"{'device' if self._has_device else 'cpu'}_time_total"
+        self._report = [profile.key_averages(group_by_input_shape=self._by_shape).table(**options)]
+        if self._exports:
+            path = self._path(f"{self.filename or 'profile'}-{time.time_ns()}", ".pt.trace.json")
+            profile.export_chrome_trace(str(path))
+            self._report.append(f"The trace is in {path}. Open it at ui.perfetto.dev.")
+
+
+def _is_long(trainer: "Trainer") -> bool:
+    """Whether the run outlasts the batches that the profiler skips."""
+    if trainer.state.fn == "fit":
+        epochs = trainer.max_epochs - trainer.current_epoch if (trainer.max_epochs or 0) > 0 else float("inf")
+        steps = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else float("inf")
+        return min(trainer.num_training_batches * epochs, steps) >= 5
+    stage = {"validate": "val"}.get(trainer.state.fn, trainer.state.fn)
+    return sum(getattr(trainer, f"num_{stage}_batches")) >= 5
+
+
+def resolve_profiler(profiler: Profiler | str | None) -> Profiler | None:
+    if profiler is None or isinstance(profiler, Profiler):
+        return profiler
+    choices = {"simple": SimpleProfiler, "pytorch": PyTorchProfiler}
+    if isinstance(profiler, str) and profiler.lower() in choices:
+        return choices[profiler.lower()]()
+    raise MisconfigurationException(
+        f"`profiler` is {profiler!r}. Use 'simple', 'pytorch' or an accel.profilers.Profiler; for a profile of Python "
+        "functions, run the script with `python -m cProfile`."
+    )
