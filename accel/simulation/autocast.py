@@ -1,0 +1,81 @@
+"""Which operators `torch.autocast` runs in which dtype on the device."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.library import Library
+
+from accel.simulation.card import card, fail
+from accel.simulation.kernels import aten_operators, tree_map
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+# torch says which operators a GPU's autocast covers, but not how: those that are in neither set run in float32.
+_GPU_LOW = _CONVOLUTIONS | _names(
+    """_convolution convolution conv_tbc prelu addmm addmv addr addbmm baddbmm bmm mm mv matmul linear einsum
+    chain_matmul linalg_multi_dot linalg_vecdot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell
+    _thnn_fused_gru_cell scaled_dot_product_attention _scaled_dot_product_flash_attention _native_multi_head_attention"""
+)
+_GPU_WIDEST = _names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add")
+_SELF_PROMOTING = _names("cat stack index_copy")
+
+# The default lists of the Gaudi bridge. The norms lower their input, and leave their weights alone.
+_GAUDI_NORMS = _names("batch_norm group_norm instance_norm layer_norm")
+_GAUDI_LOW = _CONVOLUTIONS | _names(
+    """addmm addbmm baddbmm bmm dot dropout feature_dropout leaky_relu linear matmul mean mm mul mv softmax log_softmax
+    scaled_dot_product_attention"""
+)
+_GAUDI_FLOAT32 = _names(
+    """acos addcdiv asin atan2 bilinear binary_cross_entropy binary_cross_entropy_with_logits cdist cosh
+    cosine_embedding_loss cosine_similarity cross_entropy_loss dist div divide embedding embedding_bag erfinv exp expm1
+    hinge_embedding_loss huber_loss kl_div l1_loss log log10 log1p log2 logsumexp margin_ranking_loss mse_loss
+    multi_margin_loss multilabel_margin_loss nll_loss pdist poisson_nll_loss pow reciprocal renorm rsqrt sinh
+    smooth_l1_loss soft_margin_loss softplus tan topk triplet_margin_loss true_divide"""
+)
+
+
+def register_autocast(library: Library, fallbacks: Library) -> None:
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for op, name, has_kernel in aten_operators():
+        if card.kind.name == "hpu":
+            listed = not op._schema.is_mutable and name in _GAUDI_LOW | _GAUDI_NORMS | _GAUDI_FLOAT32
+            policy = "input" if name in _GAUDI_NORMS else "low" if name in _GAUDI_LOW else "float32"
+        else:
+            listed = has_kernel(f"Autocast{card.kind.name.upper()}")
+            policy = "low" if name in _GPU_LOW else "widest" if name in _GPU_WIDEST else "float32"
+            if name == "binary_cross_entropy" and card.kind.name != "mps":
+                policy = "banned"
+        # The CPU's own list adds the operators for which it has no half-precision kernel.
+        if not listed and has_kernel("AutocastCPU") and name not in _SELF_PROMOTING:
+            listed, policy = True, "low" if name in _GPU_LOW else "float32"
+        if listed:
+            library.impl(op, partial(_cast_and_run, op, policy), "AutocastPrivateUse1")
+
+
+def _cast_and_run(op: OpOverload, policy: str, /, *args: Any, **kwargs: Any) -> Any:
+    if policy == "banned":
+        fail(RuntimeError, "binary_cross_entropy and BCELoss are unsafe to autocast. Use BCEWithLogitsLoss")
+    dtype = torch.get_autocast_dtype(card.device.type)
+    if policy == "float32" or (policy == "widest" and any(_is_float32(arg) for arg in args)):
+        dtype = torch.float32
+
+    def cast(value: Any) -> Any:
+        eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(dtype) if eligible and not value.is_cpu else value
+
+    autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    with torch._C._ExcludeDispatchKeyGuard(autocast_key), torch._C.DisableTorchFunction():
+        args = (cast(args[0]), *args[1:]) if policy == "input" else tree_map(cast, args)
+        # The packet, because a number may stand where this overload has a tensor.
+        return op.overloadpacket(*args, **kwargs)
+
+
+def _is_float32(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float32

@@ -1,0 +1,88 @@
+"""Registers the device with torch, and fills the gaps that torch leaves in a backend written in Python."""
+
+import ctypes
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.library import Library
+from torch.utils import backend_registration
+
+from accel.simulation.autocast import register_autocast
+from accel.simulation.card import card, fail
+from accel.simulation.composites import register_composites
+from accel.simulation.kernels import register_kernels
+from accel.simulation.lazy import expect_mark
+from accel.simulation.memory import serve_storages
+from accel.simulation.randomness import Generator
+
+_libraries: list[Library] = []  # A Library that is collected takes its kernels with it.
+_held_errors: list[BaseException] = []
+
+
+def add_device(module: ModuleType) -> None:
+    backend_registration._setup_privateuseone_for_python_backend(card.kind.device_type, module, device_guard=_Guard())
+    card.device = torch.device(card.kind.device_type, 0)
+    library, fallbacks = Library("aten", "IMPL"), Library("_", "IMPL")
+    _libraries.extend([library, fallbacks])
+    register_kernels(library, fallbacks)
+    register_composites(library)
+    register_autocast(library, fallbacks)
+    serve_storages()
+    torch.Generator = Generator  # type: ignore[misc]
+    # It makes nested tensors, which the device cannot hold. The ordinary path gives the same result.
+    torch.backends.mha.set_fastpath_enabled(False)
+    _wrap(torch.autograd, "_engine_run_backward", _backward)
+    _wrap(torch._tensor_str, "_tensor_str", _print)
+    _wrap(torch._TorchCompileInductorWrapper, "__call__", _compile)
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
+
+
+class _Guard(torch._C._acc.DeviceGuard):
+    def type_(self) -> Any:
+        # Autograd calls this from a destructor while a hook's exception is pending, and aborts if the call fails.
+        try:
+            ctypes.pythonapi.PyErr_Occurred()  # ctypes raises whatever is pending.
+        except BaseException as error:
+            _held_errors.append(error)
+        return torch._C._autograd.DeviceType.PrivateUse1
+
+
+def _backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # On the caller's thread: the stack then leads to the user's line, and autograd needs no queue for the device,
+    # which it would lack had any backward pass run before the device came.
+    expect_mark("the optimizer step")
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*args, **kwargs)
+    except SystemError:  # The engine failed and found no exception, because the guard took it.
+        if _held_errors:
+            raise _held_errors.pop() from None
+        raise
+    finally:
+        card.unmarked = "backward"
+
+
+def _print(to_text: Callable[..., str], tensor: torch.Tensor, indent: int) -> str:
+    # On the device, formatting would convert to float64 and count as a sync for each number.
+    return to_text(tensor.cpu() if tensor.device == card.device else tensor, indent)
+
+
+def _compile(inductor: Callable[..., Any], wrapper: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
+    values = [node.meta.get("example_value") for node in graph.graph.nodes]
+    if not any(isinstance(value, torch.Tensor) and value.device.type == card.device.type for value in values):
+        return inductor(wrapper, graph, inputs, **kwargs)
+    if card.kind.name == "hpu":
+        fail(RuntimeError, 'Inductor has no code generator for Gaudi. Pass backend="hpu_backend"')
+    return trace_only(graph, inputs)
+
+
+def trace_only(graph: Any, inputs: list[Any]) -> Any:
+    """Everything that a compiler backend does before it generates code, so graph breaks and trace errors show."""
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

@@ -1,0 +1,51 @@
+"""The device's random numbers, which come from generators apart from the CPU's."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from accel.simulation.card import card, fail
+
+_CPUGenerator = torch.Generator
+# By the address of the C++ generator: a kernel is handed a new Python object for it.
+_device_generators: WeakValueDictionary[int, torch.Generator] = WeakValueDictionary()
+
+
+def draws_on_device(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = next((value for value in (*args, *kwargs.values()) if isinstance(value, _CPUGenerator)), None)
+    if given is not None:
+        if given._cdata not in _device_generators and given._cdata != card.generator._cdata:  # type: ignore[attr-defined]
+            fail(RuntimeError, f"Expected a '{card.device.type}' device type for generator but found 'cpu'")
+        return kernel(*args, **kwargs)
+    # Dropout takes no generator, so the CPU's is lent the device's state.
+    host_state = torch.default_generator.get_state()
+    torch.default_generator.set_state(card.generator.get_state())
+    try:
+        return kernel(*args, **kwargs)
+    finally:
+        card.generator.set_state(torch.default_generator.get_state())
+        torch.default_generator.set_state(host_state)
+
+
+class _DeviceGenerator(torch.Generator):
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return card.device
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _CPUGenerator) if cls is Generator else super().__instancecheck__(instance)
+
+
+class Generator(torch.Generator, metaclass=_AnyGenerator):
+    """Stands in for `torch.Generator`, which has no way to make one for a device written in Python."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if torch.device(device).type != card.device.type:
+            return _CPUGenerator(device) if cls is Generator else super().__new__(cls, device)  # type: ignore[call-arg]
+        generator: Any = _DeviceGenerator()
+        _device_generators[generator._cdata] = generator
+        return generator
