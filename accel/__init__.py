@@ -1,5 +1,6 @@
 """A Lightning-style PyTorch trainer for people whose hardware changes."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,11 @@ __all__ = [
     "seed_everything",
     "simulate",
 ]
+
+try:
+    _START_FOLDER: str | None = os.getcwd()  # Other ranks start here, even if the program changes folder later.
+except FileNotFoundError:
+    _START_FOLDER = None
 
 # Names load on first use, so that `accel --help` does not wait for torch.
 _HOMES = {

@@ -1,0 +1,177 @@
+"""What a Trainer puts into a checkpoint, and takes out of one."""
+
+import os
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from accel.atomic import local_path
+from accel.batches import map_tensors
+from accel.callbacks import Callback
+from accel.checkpoint.files import write_checkpoint
+from accel.checkpoint.weights import gathered, load_weights, plain_name, plain_state_dict, sharded_like
+from accel.errors import CheckpointError
+from accel.fusion import load_portable_state, portable_state
+from accel.loops import resume
+from accel.loops.hooks import overrides
+from accel.loops.state import Progress
+from accel.loops.stepping import parameters_of
+from accel.notices import notice, warn
+
+if TYPE_CHECKING:
+    from accel.trainer import Trainer
+
+_LIGHTNING_LAYOUT = "2.6.0"
+"""The release whose main keys these are. Lightning's `load_from_checkpoint` needs one named."""
+_SCALER_KEY = "MixedPrecision"
+
+
+def save(trainer: "Trainer", path: str | os.PathLike[str], weights_only: bool) -> None:
+    strategy, module = trainer.strategy, trainer.lightning_module
+    trainer._save_logs()
+    checkpoint = _model_part(trainer)
+    if not weights_only:
+        checkpoint.update(_training_part(trainer))
+    in_shards = getattr(strategy, "state_dict_type", "full") == "sharded"
+    if strategy._sharded and not in_shards:
+        for key in ("state_dict", "optimizer_states"):
+            if key in checkpoint:
+                checkpoint[key] = gathered(checkpoint[key], keep=strategy.is_global_zero)
+    for hook in trainer._hooks.of_callbacks("on_save_checkpoint") if not weights_only else ():
+        hook(checkpoint)
+    module.on_save_checkpoint(checkpoint)
+    if in_shards:
+        from accel.checkpoint.sharded import save_sharded
+
+        save_sharded(checkpoint, local_path(path), _owners(trainer, checkpoint), strategy)
+    else:
+        strategy._together(
+            "writing a checkpoint", lambda: strategy.is_global_zero and write_checkpoint(checkpoint, path)
+        )  # type: ignore[func-returns-value]
+
+
+def _model_part(trainer: "Trainer") -> dict[str, Any]:
+    checkpoint = {
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "pytorch-lightning_version": _LIGHTNING_LAYOUT,
+        "state_dict": plain_state_dict(trainer.lightning_module),
+    }
+    for prefix, owner in (("", trainer.lightning_module), ("datamodule_", trainer.datamodule)):
+        if owner is not None and owner.hparams:
+            checkpoint[f"{prefix}hyper_parameters"] = dict(owner.hparams)
+            checkpoint[f"{prefix}hparams_name"] = owner._hparams_name
+    if trainer.datamodule is not None and (state := trainer.datamodule.state_dict()):
+        checkpoint[type(trainer.datamodule).__qualname__] = state
+    return checkpoint
+
+
+def _training_part(trainer: "Trainer") -> dict[str, Any]:
+    loop = getattr(trainer, "_fit", None)
+    own = dict(loop.frozen or resume.capture(loop)) if loop else {}
+    progress = own.pop("progress", trainer._progress)
+    callbacks = {callback.state_key: callback.state_dict() for callback in trainer.callbacks} | own.pop("callbacks", {})
+    if trainer.world_size > 1:
+        own = map_tensors(own, torch.Tensor.cpu)
+    ranks = trainer.strategy._gather("a checkpoint", own)
+    part = {
+        "optimizer_states": [portable_state(optimizer) for optimizer in trainer.optimizers],
+        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+        "callbacks": {key: state for key, state in callbacks.items() if state},
+        "accel": {
+            "progress": asdict(progress),
+            "ranks": ranks if loop else [],
+            "callback_metrics": dict(trainer.callback_metrics),
+            "evaluation_steps": dict(trainer._evaluation_steps),
+            "loggers": [(type(logger).__name__, logger.resume_state()) for logger in trainer.loggers],
+        },
+    }
+    if loop and loop.optimization.scaler:
+        part[_SCALER_KEY] = loop.optimization.scaler.scaler.state_dict()
+    return part
+
+
+def _owners(trainer: "Trainer", checkpoint: dict[str, Any]) -> dict[int, str]:
+    owners = {id(tensor): name for name, tensor in checkpoint["state_dict"].items()}
+    names = {parameter: plain_name(name) for name, parameter in trainer.lightning_module.named_parameters()}
+    for optimizer in trainer.optimizers:
+        for parameter, state in optimizer.state.items():
+            owners.update({id(value): names[parameter] for value in state.values() if parameter in names})
+    return owners
+
+
+def resume_logs(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    own = checkpoint.get("accel")
+    for logger, (kind, state) in zip(trainer.loggers, own["loggers"] if own else (), strict=False):
+        if type(logger).__name__ == kind:
+            logger.resume(state, own["progress"]["rounds_stepped"])  # type: ignore[index]
+
+
+def restore_model(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    module, datamodule = trainer.lightning_module, trainer.datamodule
+    if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+        datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
+    module.on_load_checkpoint(checkpoint)
+    load_weights(module, checkpoint["state_dict"], module.strict_loading)
+    if trainer.state.fn != "fit":
+        return
+    for hook in trainer._hooks.of_callbacks("on_load_checkpoint"):
+        hook(checkpoint)
+    states = dict(checkpoint.get("callbacks", {}))
+    for callback in trainer.callbacks:
+        if (state := states.pop(callback.state_key, None)) and overrides(callback, "load_state_dict", Callback):
+            callback.load_state_dict(state)
+    if states:
+        warn(f"The checkpoint has state for callbacks that this Trainer lacks: {', '.join(map(str, states))}.")
+
+
+def restore_progress(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    if "optimizer_states" not in checkpoint:
+        raise CheckpointError(
+            f"{trainer.ckpt_path} holds only weights, so training cannot go on from it. Start a new run from them "
+            "with load_from_checkpoint."
+        )
+    own = checkpoint.get("accel")
+    progress = Progress(**own["progress"]) if own else _lightning_progress(checkpoint)
+    if progress.epoch_finished:
+        progress.next_epoch()
+    vars(trainer._progress).update(vars(progress))
+    if own:
+        trainer.callback_metrics.update(own["callback_metrics"])
+        trainer._evaluation_steps.update(own["evaluation_steps"])
+
+
+def _lightning_progress(checkpoint: dict[str, Any]) -> Progress:
+    loop, step = checkpoint.get("loops", {}).get("fit_loop", {}), checkpoint.get("global_step", 0)
+    epochs = loop.get("epoch_progress", {}).get("current", {})
+    batches = loop.get("epoch_loop.batch_progress", {})
+    epoch = epochs.get("processed", checkpoint.get("epoch", 0))
+    if epochs.get("started", epoch) > epoch:
+        if batches.get("is_last_batch"):
+            epoch += 1
+        else:
+            notice(
+                f"Lightning saved this checkpoint during epoch {epoch}, without its place in the data. It starts over."
+            )
+    return Progress(epoch, step, step, batches.get("total", {}).get("processed", step))
+
+
+def restore_optimizers(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    states, schedules = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
+    found, wanted = (len(states), len(schedules)), (len(trainer.optimizers), len(trainer.lr_scheduler_configs))
+    if found != wanted:
+        raise CheckpointError(
+            f"{trainer.ckpt_path} has {found[0]} optimizer(s) and {found[1]} scheduler(s), but configure_optimizers gave "
+            f"{wanted[0]} and {wanted[1]}. To keep only the weights, start a new run with load_from_checkpoint."
+        )
+    for optimizer, state in zip(trainer.optimizers, states, strict=True):
+        if trainer.strategy._sharded:
+            parameters = parameters_of(optimizer)
+            for index, moments in state["state"].items():
+                moments.update({key: sharded_like(parameters[index], value) for key, value in moments.items()})
+        load_portable_state(optimizer, state)
+    for config, state in zip(trainer.lr_scheduler_configs, schedules, strict=True):
+        config.scheduler.load_state_dict(state)
+    if (scaler := trainer._fit.optimization.scaler) and checkpoint.get(_SCALER_KEY):
+        scaler.scaler.load_state_dict(checkpoint[_SCALER_KEY])

@@ -1,0 +1,53 @@
+"""State dicts under the plain module's names, whether it is compiled, sharded or neither."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from accel.batches import map_tensors
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def plain_state_dict(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    plain = OrderedDict((plain_name(name), value) for name, value in state.items())
+    if versions := getattr(state, "_metadata", None):
+        plain._metadata = OrderedDict((plain_name(name), entry) for name, entry in versions.items())  # type: ignore[attr-defined]
+    return plain
+
+
+def load_weights(module: nn.Module, saved: Mapping[str, Any], strict: bool) -> None:
+    live = module.state_dict()
+    names = {plain_name(name): name for name in live}
+    state = OrderedDict((names.get(plain_name(name), name), value) for name, value in saved.items())
+    state.update({name: sharded_like(live[name], value) for name, value in state.items() if name in live})
+    state._metadata = getattr(saved, "_metadata", None)  # type: ignore[attr-defined]
+    module.load_state_dict(state, strict=strict)
+
+
+def gathered(state: Any, keep: bool) -> Any:
+    """Whole tensors for sharded ones. All ranks take part, but only one needs to `keep` them."""
+
+    def gather(tensor: Any) -> Tensor | None:
+        whole = tensor.full_tensor() if is_sharded(tensor) else tensor
+        return whole.cpu() if keep else None
+
+    return map_tensors(state, gather)
+
+
+def sharded_like(like: Any, value: Any) -> Any:
+    """This rank's shard of a whole tensor, if `like` is sharded."""
+    if not is_sharded(like) or not isinstance(value, Tensor) or is_sharded(value) or value.shape != like.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.to(like.device), like.device_mesh, like.placements, src_data_rank=None)

@@ -1,0 +1,328 @@
+"""The training loop."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from accel.callbacks import Checkpoint, EarlyStopping
+from accel.errors import MisconfigurationException
+from accel.loops import resume
+from accel.loops.automatic import AutomaticOptimization
+from accel.loops.evaluate import Interrupted, evaluate
+from accel.loops.hooks import fitted
+from accel.loops.manual import ManualOptimization
+from accel.loops.metrics import Book, close
+from accel.loops.optimization import Optimization
+from accel.loops.signals import Signals, catch_signals
+from accel.loops.sources import Round
+from accel.loops.steps import padding
+from accel.notices import warn
+
+if TYPE_CHECKING:
+    from accel.trainer import Trainer
+
+_LOSS_CHECK_INTERVAL = 50
+_NOT_PADDING = nullcontext()
+
+
+class FitLoop:
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.progress, self.strategy = trainer, trainer._progress, trainer.strategy
+        self.hooks, self.metrics = trainer._hooks, trainer._metrics
+        kind = AutomaticOptimization if trainer.lightning_module.automatic_optimization else ManualOptimization
+        self.optimization: Optimization = kind(trainer, self._flags)
+        self.batch_book: Book = {}
+        self.epoch_book: Book = {}
+        self.frozen: dict[str, Any] | None = None
+        """What a checkpoint holds in place of the live state, while the loop is off the path that it resumes on."""
+        self._signals = Signals()
+        self._stopping = self._timed_validation_due = False
+        self._signal, self._validated_at = 0, -1
+        self._last_validation = time.monotonic()
+
+    def run(self, saved: dict[str, Any] | None, save_and_exit: Callable[[int], None]) -> None:
+        """`save_and_exit` is called on all ranks with a signal's number, at a point from which the run resumes."""
+        trainer, progress, self._save_and_exit = self.trainer, self.progress, save_and_exit
+        with catch_signals() as self._signals:
+            if saved is None:
+                self._check_sanity()
+            trainer.state.stage = "train"
+            if not any(stream.num_batches for stream in trainer._data.streams("train")):
+                warn(
+                    "There are no training batches, so `fit` trains nothing. Check the loader and limit_train_batches."
+                )
+                return
+            self._validation_interval()
+            if trainer._validates:
+                trainer._data.streams("val")
+            self.metrics.enter_hooks(self.epoch_book)
+            self.hooks.call("on_train_start")
+            with resume.ranks_apart(trainer):
+                if saved is not None:
+                    resume.restore(self, saved)
+                self._share_flags()
+                while progress.epoch_started or not self._done():
+                    self._run_epoch()
+            self.optimization.watch.check()
+            self.metrics.enter_hooks(None)
+            self.hooks.call("on_train_end")
+
+    def _check_sanity(self) -> None:
+        trainer = self.trainer
+        if trainer._validates and trainer.num_sanity_val_steps:
+            trainer.state.stage = "sanity_check"
+            rng = resume.get_rng(trainer)
+            self.hooks.call("on_sanity_check_start")
+            if streams := trainer._data.streams("val"):
+                evaluate(trainer, "validation", streams)
+            self.hooks.call("on_sanity_check_end")
+            resume.set_rng(trainer, rng)
+            self.metrics.clear()
+
+    # One epoch.
+
+    def _run_epoch(self) -> None:
+        trainer, progress = self.trainer, self.progress
+        if not progress.epoch_started:
+            self._start_epoch()
+        elif progress.validation_due:
+            self._validate_on_schedule()
+        if not progress.is_last_batch and not self._out_of_steps():
+            self._run_batches()
+        if not progress.batch_idx:
+            warn(f"The training loader gave no batch in epoch {progress.epoch}, so `fit` ends. Can it be read twice?")
+            trainer.should_stop = self._stopping = True
+            trainer.min_epochs = trainer.min_steps = None
+        self._end_epoch()
+
+    def _start_epoch(self) -> None:
+        trainer, epoch = self.trainer, self.progress.epoch
+        if (
+            epoch
+            and trainer.reload_dataloaders_every_n_epochs
+            and epoch % trainer.reload_dataloaders_every_n_epochs == 0
+        ):
+            trainer._data.close("train")
+            trainer._data.close("val")
+        (stream,) = trainer._data.streams("train")
+        self.metrics.enter_hooks(self.epoch_book)
+        self.hooks.call("on_train_epoch_start")
+        stream.source.begin(epoch)
+        stream.measure()
+        self.progress.epoch_started = True
+
+    def _run_batches(self) -> None:
+        trainer, progress, metrics, optimization = self.trainer, self.progress, self.metrics, self.optimization
+        (stream,) = trainer._data.streams("train")
+        transfer, interval, profiler = trainer._data.transfer(), self._validation_interval(), trainer._profiler
+        before = [fitted(hook, 2) for hook in self.hooks.of_callbacks("on_train_batch_start")]
+        gates = [fitted(hook, 2) for hook in self.hooks.of_module("on_train_batch_start")]
+        after = [fitted(hook, 3) for hook in self.hooks.get("on_train_batch_end")]
+        savers = self.hooks.only("on_train_batch_end", Checkpoint)
+        asks_again = self._hooks_may_set_flags()
+
+        with closing(stream.batches(progress.position, progress.batch_idx)) as batches:
+            for deal in _timed(batches, profiler) if profiler else batches:
+                index, progress.is_last_batch = progress.batch_idx, deal.last
+                closing_due = deal.last or optimization.batches_in_window + 1 >= trainer.accumulate_grad_batches
+                every = trainer.log_every_n_steps
+                trainer._is_logging_step = bool(every) and closing_due and (progress.rounds_stepped + 1) % every == 0
+                with _NOT_PADDING if deal.present else padding(trainer):
+                    batch = transfer(deal.batch, 0)
+                    metrics.enter_batch(self.batch_book, batch, deal.samples, not deal.present, True)
+                    for hook in before:
+                        hook(batch, index)
+                    if gates and gates[0](batch, index) == -1:
+                        return self._skip_rest_of_epoch()
+                    outputs, closed = optimization.run_batch(batch, index, deal)
+                    self._count(deal, closed, interval)
+                    for hook in after:
+                        hook(outputs, batch, index)
+                if closed:
+                    self._after_step(asks_again)
+                for hook in savers:
+                    hook(outputs, batch, index)
+                trainer._is_logging_step = False
+                if profiler:
+                    profiler.step()
+                if closed and self._signal:
+                    self._save_and_exit(self._signal)
+                if progress.validation_due:
+                    self._validate_on_schedule()
+                elif closed:
+                    optimization.step_schedulers("step", plateau=True)
+                if closed and self._out_of_steps():
+                    return
+        progress.is_last_batch = True
+
+    def _count(self, deal: Round, closed: bool, interval: int | None) -> None:
+        progress = self.progress
+        progress.batch_idx += 1
+        progress.total_batches += 1
+        progress.position += deal.span
+        if closed:
+            progress.rounds_stepped += 1
+            self.optimization.step_schedulers("step", plateau=False)
+        if deal.last:
+            self.optimization.step_schedulers("epoch", plateau=False)
+        if interval:
+            counted = progress.batch_idx if self.trainer.check_val_every_n_epoch else progress.total_batches
+            progress.validation_due = counted % interval == 0
+        else:
+            progress.validation_due = interval == 0 and deal.last
+
+    def _after_step(self, asks_again: bool) -> None:
+        metrics, progress, logging = self.metrics, self.progress, self.trainer._is_logging_step
+        wants_sync = self._share_flags(None if asks_again else self.optimization.shared)
+        self.strategy._after_step()
+        progress.validation_due |= self._timed_validation_due and self._validates_this_epoch()
+        if logging or wants_sync:
+            metrics.publish_step(combine=True, to_loggers=logging)
+        if logging:
+            metrics.write_row(self.trainer._log_step)
+        if logging or (not self.trainer.log_every_n_steps and progress.rounds_stepped % _LOSS_CHECK_INTERVAL == 0):
+            self.optimization.watch.check()
+
+    def _skip_rest_of_epoch(self) -> None:
+        self.progress.is_last_batch, self.trainer._is_logging_step = True, False
+        self.progress.batch_idx += 1
+        self.optimization.batches_in_window = 0
+        self.optimization.step_schedulers("epoch", plateau=False)
+
+    def _end_epoch(self) -> None:
+        trainer, progress, metrics = self.trainer, self.progress, self.metrics
+        trainer._epoch_is_whole = progress.is_last_batch
+        if not progress.is_last_batch:  # A longer run would not have come here, so resuming must not see this.
+            self.frozen = {
+                **resume.capture(self),
+                "progress": copy.copy(progress),
+                "callbacks": self._callback_states(),
+            }
+            if self._stopping and self._validates_this_epoch() and self._validated_at != progress.total_batches:
+                self._validate()
+                self._save_after_validation()
+        metrics.enter_hooks(self.epoch_book)
+        metrics.publish_epoch(self.batch_book)
+        self.hooks.call("on_train_epoch_end")
+        metrics.publish_epoch(self.epoch_book)
+        close(self.batch_book)
+        close(self.epoch_book)
+        metrics.enter_hooks(None)
+        self.hooks.call_only("on_train_epoch_end", EarlyStopping)
+        if progress.is_last_batch:
+            self.optimization.step_schedulers("epoch", plateau=True)
+        metrics.write_row(trainer._log_step)
+        trainer._save_logs()
+        progress.epoch_finished = True
+        self.hooks.call_only("on_train_epoch_end", Checkpoint)
+        progress.next_epoch()
+        self._share_flags()
+        if self._signal:
+            self._save_and_exit(self._signal)
+
+    def _callback_states(self) -> dict[str, Any]:
+        callbacks = [callback for callback in self.trainer.callbacks if not isinstance(callback, Checkpoint)]
+        return {callback.state_key: copy.deepcopy(callback.state_dict()) for callback in callbacks}
+
+    # Validation.
+
+    def _validates_this_epoch(self) -> bool:
+        every = self.trainer.check_val_every_n_epoch
+        return self.trainer._validates and (not every or (self.progress.epoch + 1) % every == 0)
+
+    def _validation_interval(self) -> int | None:
+        """The batches between validations in this epoch; 0 for its end only, None for none by count."""
+        trainer = self.trainer
+        interval, batches = trainer.val_check_interval, trainer.num_training_batches
+        if not trainer._validates or not isinstance(interval, (int, float)):
+            return None
+        if isinstance(interval, int) and interval > batches and trainer.check_val_every_n_epoch:
+            raise MisconfigurationException(
+                f"val_check_interval={interval} is more than the {batches} batches that each rank has in an epoch. "
+                "Lower it, or count across epochs with check_val_every_n_epoch=None."
+            )
+        if isinstance(interval, float) and interval < 1 and batches == math.inf:
+            raise MisconfigurationException("The training loader has no length, so val_check_interval must be a count.")
+        if not self._validates_this_epoch():
+            return None
+        return interval if isinstance(interval, int) else 0 if interval == 1 else max(1, int(batches * interval))
+
+    def _validate_on_schedule(self) -> None:
+        self._validate()
+        self.progress.validation_due = False
+        if not self.optimization.batches_in_window:
+            self.optimization.step_schedulers("step", plateau=True)
+        self._save_after_validation()
+        self._share_flags()
+
+    def _validate(self) -> None:
+        """Validation leaves the random generators as it found them, so its cadence changes no weight."""
+        trainer, outer = self.trainer, self.frozen
+        self.frozen = outer or resume.capture(self)
+        if not self.optimization.batches_in_window:
+            trainer.lightning_module.on_validation_model_zero_grad()
+        trainer.state.stage = "validate"
+        try:
+            if streams := trainer._data.streams("val"):
+                evaluate(trainer, "validation", streams, lambda: self._signals.received)
+        except Interrupted:
+            self._share_flags()
+            self._save_and_exit(self._signal)
+        resume.set_rng(trainer, self.frozen["rng"])
+        trainer.state.stage, self.frozen = "train", outer
+        self._validated_at, self._last_validation = self.progress.total_batches, time.monotonic()
+
+    def _save_after_validation(self) -> None:
+        self.trainer.state.stage = "validate"
+        self.hooks.call_only("on_validation_end", Checkpoint)
+        self.trainer.state.stage = "train"
+
+    # Stopping. The loop acts only on flags that all ranks have seen.
+
+    def _flags(self) -> tuple[float, ...]:
+        interval = self.trainer.val_check_interval
+        overdue = not isinstance(interval, (int, float))
+        overdue = overdue and time.monotonic() - self._last_validation >= interval.total_seconds()  # type: ignore[union-attr]
+        return self.trainer.should_stop, self._signals.received, self.metrics.wants_sync, overdue
+
+    def _share_flags(self, shared: Any = None) -> bool:
+        """Returns whether a rank has logged a step's value with `sync_dist=True`."""
+        if self.strategy.world_size == 1:
+            flags = self._flags()
+        else:
+            rows = shared or self.strategy._share("the end of a step", 0, *self._flags())
+            flags = tuple(map(max, zip(*rows, strict=True)))[1:]
+            self.trainer.should_stop |= bool(flags[0])
+        self._stopping, self._signal, self._timed_validation_due = bool(flags[0]), int(flags[1]), bool(flags[3])
+        self.metrics.wants_sync = False
+        return bool(flags[2])
+
+    def _hooks_may_set_flags(self) -> bool:
+        """Flags ride with the gradients, which is a step late for what the user's own hooks decide after them."""
+        names = ("on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
+        owners = [getattr(hook, "func", hook) for name in names for hook in self.hooks.get(name)]
+        own = any(not getattr(hook, "__module__", "").startswith("accel.callbacks") for hook in owners)
+        return any(row[0] for row in self.strategy._share("the start of an epoch's batches", own))
+
+    def _out_of_steps(self) -> bool:
+        trainer, progress = self.trainer, self.progress
+        if 0 <= trainer.max_steps <= progress.global_step:
+            return True
+        if not self._stopping or self.optimization.batches_in_window:
+            return False
+        return progress.epoch >= (trainer.min_epochs or 0) and progress.global_step >= (trainer.min_steps or 0)
+
+    def _done(self) -> bool:
+        return self._out_of_steps() or 0 <= (self.trainer.max_epochs or 0) <= self.progress.epoch
+
+
+def _timed(batches: Iterator[Round], profiler: Any) -> Iterator[Round]:
+    while True:
+        with profiler.profile("data"):
+            deal = next(batches, None)
+        if deal is None:
+            return
+        yield deal

@@ -1,0 +1,102 @@
+"""Loaders that can only be read from the start: iterable datasets, generators, loaders with a state of their own."""
+
+import copy
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from accel.loops.samplers import Shufflers, is_stateful, set_epoch
+from accel.loops.sources import Round, Source, altered, length_of
+from accel.notices import notice
+from accel.randomness import PrivateRandomness, derive_seed, draw_seed
+from accel.strategies import Strategy
+
+
+class IteratedSource(Source):
+    """Reads one batch ahead, to know which is the last.
+
+    The loader draws from a random stream of its own, so that reading ahead or reading again changes no dropout mask.
+    """
+
+    def __init__(self, loader: Any, strategy: Strategy, own_seed: int) -> None:
+        self._strategy, self._own_seed = strategy, own_seed
+        self._shufflers = Shufflers(loader)
+        is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+        dataset = loader.dataset if is_plain and not loader.num_workers else None  # Workers read from copies.
+        self._keeper = next(filter(is_stateful, (loader, dataset)), None)
+        self._counted = is_plain and self._keeper is not loader and loader.batch_sampler is not None
+        if is_plain and self._keeper is not loader:
+            loader = altered(loader, **({"collate_fn": partial(_count, loader.collate_fn)} if self._counted else {}))
+        self._loader, self._owns_loader = loader, is_plain and self._keeper is not loader
+        self._order: dict[str, Any] = {}
+        self._place: dict[str, Any] | None = None
+        """The keeper's state after the batch in use, from before the next one was read."""
+        self._exhausted = self._asked = False
+        self._private = PrivateRandomness.from_seed(0)
+
+    def length(self) -> int | None:
+        return length_of(self._loader)
+
+    def begin(self, epoch: int) -> None:
+        # Ranks that were seeded alike stay alike here, as a dataset that shuffles and then shards needs.
+        seed = derive_seed(self._strategy._from_rank("the start of an epoch", draw_seed()), self._own_seed)
+        self._order = {"seed": seed, "shufflers": self._shufflers.get_state()}
+        self._place, self._exhausted, self._asked = None, False, False
+        self._private = PrivateRandomness.from_seed(seed)
+        set_epoch(self._loader, epoch)
+
+    def rounds(self, position: int, limit: int | None) -> Generator[Round, None, None]:
+        if self._exhausted or limit == 0:
+            return
+        try:
+            with self._private:
+                batches: Iterator[Any] = iter(self._loader)
+                if position and not self._asked:
+                    notice(f"Reading {position} batches again to resume. A loader with a state_dict would skip them.")
+                    batches = islice(batches, position, None)
+                batches = islice(batches, limit)
+                ahead = list(islice(batches, 1))
+            while ahead:
+                batch, samples = ahead[0] if self._counted else (ahead[0], None)
+                self._place = self._look()
+                with self._private:
+                    ahead = list(islice(batches, 1))
+                self._exhausted = not ahead
+                yield Round(batch, samples, True, 1, self._exhausted)
+            self._exhausted = True
+        finally:
+            batches = iter(())  # A traceback keeps this frame alive, and must not keep the workers.
+
+    def _look(self) -> dict[str, Any] | None:
+        if self._keeper is None:
+            return None
+        return {"keeper": copy.deepcopy(self._keeper.state_dict()), "rng": self._private.state}
+
+    def close(self) -> None:
+        if self._owns_loader:
+            self._loader._iterator = None
+
+    def state(self) -> dict[str, Any]:
+        place = self._look() if self._exhausted else self._place
+        shufflers = self._shufflers.get_state()
+        return {"order": self._order, "place": place, "exhausted": self._exhausted, "shufflers": shufflers}
+
+    def restore(self, state: dict[str, Any], epoch: int, under_way: bool) -> None:
+        self._order, self._exhausted, self._place = state["order"], state["exhausted"], state["place"]
+        reads_on = under_way and not self._exhausted
+        self._shufflers.set_state(self._order["shufflers"] if reads_on else state["shufflers"])
+        self._private = PrivateRandomness.from_seed(self._order.get("seed", 0))
+        set_epoch(self._loader, epoch)
+        if self._keeper is not None and self._place is not None:
+            self._keeper.load_state_dict(copy.deepcopy(self._place["keeper"]))
+            self._private, self._asked = PrivateRandomness(self._place["rng"]), True
+            if not reads_on and isinstance(self._keeper, DataLoader):
+                with self._private:
+                    iter(self._keeper)  # Uses the loaded state up, so that the next epoch starts as it would have.
+
+
+def _count(collate: Callable[[list[Any]], Any], samples: list[Any]) -> tuple[Any, int]:
+    return collate(samples), len(samples)

@@ -1,0 +1,65 @@
+"""Calling the user's step: compiled, in the Plan's precision, and without a trace if the batch is padding."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from accel.loops import torchmetrics
+from accel.module import Module
+
+if TYPE_CHECKING:
+    from accel.trainer import Trainer
+
+Step = Callable[..., Any]
+
+
+def prepare_step(trainer: "Trainer", name: str, adapt: Callable[[Step], Step]) -> Step:
+    """`adapt` fits the module's method to the arguments that the loop passes."""
+    module, precision = trainer.lightning_module, trainer._precision
+    step = adapt(getattr(module, name))
+    if trainer._compiler is not None:
+        step = _logging_afterwards(trainer, trainer._compiler(step))
+    step = trainer.strategy._wrap_step(step)
+    if not precision.changes_forward:
+        return step
+
+    def step_in_precision(*args: Any) -> Any:
+        with precision.forward_context():
+            return step(*args)
+
+    return step_in_precision
+
+
+def _logging_afterwards(trainer: "Trainer", compiled: Step) -> Step:
+    queues = [layer._traced_logs for layer in trainer.lightning_module.modules() if isinstance(layer, Module)]
+
+    def step(*args: Any) -> Any:
+        outputs = compiled(*args)
+        for queue in queues:
+            entries, queue[:] = queue[:], []
+            for entry in entries:
+                trainer._metrics.log(*entry)
+        return outputs
+
+    return step
+
+
+@contextmanager
+def padding(trainer: "Trainer") -> Iterator[None]:
+    """Undoes what a borrowed batch does to buffers and torchmetrics objects."""
+    module, strategy = trainer.lightning_module, trainer.strategy
+    shared = {id(buffer) for layer in trainer._synchronized_layers for buffer in layer.buffers()}
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers() if id(buffer) not in shared}
+    metrics = torchmetrics.snapshot(module)
+    strategy._is_padding = True
+    try:
+        yield
+    finally:
+        strategy._is_padding = False
+    with torch.no_grad():
+        for name, buffer in module.named_buffers():
+            if name in buffers and buffers[name].shape == buffer.shape:
+                buffer.copy_(buffers[name])
+    torchmetrics.restore(module, [metrics])

@@ -1,0 +1,109 @@
+"""The batch stream: a source's rounds, cut to the limit and kept in step over the ranks."""
+
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import chain, islice, repeat
+from typing import Any
+
+import torch
+
+from accel.batches import fingerprint, move_batch
+from accel.errors import MisconfigurationException
+from accel.loops.sources import Round, Source
+from accel.notices import warn
+from accel.strategies import Strategy
+
+_NOTHING = Round(None, None, False, 1, True)
+
+
+class Stream:
+    """With `pad`, a rank without a batch borrows one, which comes with `present=False`. Without, its stream ends."""
+
+    def __init__(self, source: Source, strategy: Strategy, limit: float, limit_name: str, pad: bool) -> None:
+        self.source, self._strategy, self._pad = source, strategy, pad
+        self._limit, self._limit_name = limit, limit_name
+        self.lanes = (strategy.world_size if source.dealt else 1) * strategy.batches_per_step
+        """How far a full round moves the position."""
+        self.measure()
+
+    def measure(self) -> None:
+        """Set `num_batches`, the rounds in an epoch, which is infinite where unknown."""
+        length = self.source.length()
+        rounds = math.inf if length is None else math.ceil(length / self.lanes)
+        if not self.source.dealt:
+            rounds = max(row[0] for row in self._strategy._share("the loaders' lengths", rounds))
+        self._cap = None if self._limit == 1 and isinstance(self._limit, float) else self._rounds_allowed(rounds)
+        self.num_batches = min(rounds, math.inf if self._cap is None else self._cap)
+        self.num_batches = self.num_batches if self.num_batches == math.inf else int(self.num_batches)
+
+    def _rounds_allowed(self, rounds: float) -> int:
+        if isinstance(self._limit, int):
+            return self._limit
+        if rounds == math.inf:
+            raise MisconfigurationException(
+                f"{self._limit_name}={self._limit} is a fraction, but the loader has no length. Give a number of batches."
+            )
+        if rounds and int(rounds * self._limit) == 0:
+            raise MisconfigurationException(
+                f"{self._limit_name}={self._limit} of {int(rounds)} batches leaves none. Use at least {1 / rounds:.3g}."
+            )
+        return int(rounds * self._limit)
+
+    def batches(self, position: int = 0, done: int = 0, most: float | None = None) -> Generator[Round, None, None]:
+        """The rest of the epoch that the source has begun, after `done` rounds and up to `most` in all."""
+        strategy = self._strategy
+        cap = min((bound for bound in (self._cap, most) if bound is not None), default=math.inf)
+        limit = None if cap == math.inf else max(0, int(cap) - done) * strategy.batches_per_step
+        with closing(self.source.rounds(position, limit)) as rounds:
+            if strategy.batches_per_step > 1:
+                yield from self._merged(rounds)
+            elif strategy.world_size == 1:
+                yield from rounds
+            elif self.source.dealt:
+                yield from self._dealt(rounds)
+            else:
+                yield from self._each_its_own(rounds)
+
+    def _merged(self, rounds: Iterator[Round]) -> Iterator[Round]:
+        while group := list(islice(rounds, self._strategy.batches_per_step)):
+            batch = self._strategy.merge_batches([each.batch for each in group])
+            samples = None if group[0].samples is None else sum(each.samples or 0 for each in group)
+            yield Round(batch, samples, True, len(group), group[-1].last)
+
+    def _dealt(self, rounds: Iterator[Round]) -> Iterator[Round]:
+        for each in rounds:
+            if self._pad and each.span < self._strategy.world_size:
+                yield self._borrow(each, lender=0)
+            elif each.present:
+                yield each
+
+    def _each_its_own(self, rounds: Iterator[Round]) -> Iterator[Round]:
+        first = next(rounds, _NOTHING)
+        self._warn_if_all_alike(first)
+        if not self._pad:
+            yield from chain([first], rounds) if first.present else ()
+            return
+        for each in chain([first], rounds, repeat(_NOTHING)):
+            rows = self._strategy._share("the question of who has batches left", each.present, each.last)
+            holders = [rank for rank, (present, _) in enumerate(rows) if present]
+            if not holders:
+                return
+            last = all(is_last for _, is_last in rows)
+            yield (self._borrow(each, holders[0]) if len(holders) < len(rows) else each)._replace(last=last)
+            if last:
+                return
+
+    def _borrow(self, own: Round, lender: int) -> Round:
+        lends = self._strategy.global_rank == lender
+        offer: Any = (move_batch(own.batch, torch.device("cpu")), own.samples) if lends else None
+        batch, samples = self._strategy._from_rank("lending a batch", offer, lender)
+        return own if own.present else own._replace(batch=batch, samples=samples)
+
+    def _warn_if_all_alike(self, first: Round) -> None:
+        marks = {row[0] for row in self._strategy._share("comparing the first batches", fingerprint(first.batch))}
+        if len(marks) == 1 and marks != {0}:
+            warn(
+                "Every rank read the same first batch, so each sample probably counts once per rank. An iterable "
+                "dataset must shard itself, by trainer.global_rank and trainer.world_size."
+            )

@@ -1,0 +1,132 @@
+"""The collectives that users call, made safe for ranks that pad or have run out of batches."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from accel.errors import MisconfigurationException, RankMismatchError
+from accel.strategies.base import Strategy, reduction
+from accel.strategies.group import IDLE, Group, on_all_ranks
+
+T = TypeVar("T")
+
+
+class _Offer(NamedTuple):
+    """What a rank says about its tensor before any is sent. An idle rank says nothing."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    padding: bool
+
+
+class Collectives(Strategy):
+    _group: Group
+    _device_group: "dist.ProcessGroup"
+
+    def _joined(self) -> Group:
+        if not hasattr(self, "_group"):
+            raise MisconfigurationException("The ranks meet when fit, validate, test or predict starts. Call it first.")
+        return self._group
+
+    def barrier(self, name: str | None = None) -> None:
+        if hasattr(self, "_group"):  # Scripts call it before `fit` too, when there is nobody to wait for yet.
+            self._group.gather("barrier", None)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        is_tensor = isinstance(obj, Tensor) and not obj.is_cpu
+        own = (obj.cpu() if is_tensor else obj, is_tensor) if self.global_rank == src else None  # type: ignore[attr-defined]
+        sent = self._joined().gather("broadcast", own)[1][src]
+        if sent is None:
+            raise RankMismatchError(
+                f"Rank {src} has no batch in this round to broadcast from. Do it at the epoch's end."
+            )
+        return obj if self.global_rank == src else sent[0].to(self.root_device) if sent[1] else sent[0]
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        combine = reduction(reduce_op)
+        if not isinstance(tensor, Tensor):
+            return self.reduce(torch.tensor(tensor), group, reduce_op).tolist()
+        offers, parts = self._collect("reduce", tensor.detach(), group)
+        return combine(torch.stack([part for part, offer in zip(parts, offers, strict=True) if _is_real(offer)]))
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self.world_size == 1:
+            return tensor
+        self._stacks = True
+        return torch.stack(self._collect("all_gather", tensor if sync_grads else tensor.detach(), group)[1])
+
+    def all_cat(self, tensor: Tensor, sync_grads: bool = False) -> Tensor:
+        offers, parts = self._collect("all_cat", torch.atleast_1d(tensor if sync_grads else tensor.detach()), None)
+        real = [part for part, offer in zip(parts, offers, strict=True) if _is_real(offer)]
+        return torch.cat([part for part in real if len(part)] or real)
+
+    def _idle(self) -> None:
+        while True:
+            what, offers = self._group.gather(IDLE, None)
+            if what == IDLE:
+                return
+            if what not in ("barrier", "broadcast"):
+                self._swap(what, None, offers)
+
+    def _collect(self, what: str, tensor: Tensor, group: Any) -> tuple[list[_Offer | None], list[Tensor]]:
+        if group is not None and group is not dist.group.WORLD:
+            raise MisconfigurationException(f"{what} runs over all ranks. For a subgroup, call torch.distributed.")
+        offers = self._joined().gather(what, _Offer(tuple(tensor.shape), tensor.dtype, self._is_padding))[1]
+        return offers, self._swap(what, tensor, offers)
+
+    def _swap(self, what: str, tensor: Tensor | None, offers: list[_Offer | None]) -> list[Tensor]:
+        dtype = _common_dtype(what, offers)
+        shapes = [torch.Size(offer.shape if offer else (0,)) for offer in offers]
+        own = torch.empty(0) if tensor is None else tensor
+        flat = own.reshape(-1).to(self.root_device, torch.uint8 if dtype == torch.bool else dtype)
+        flat = torch.cat([flat, flat.new_zeros(max(1, *(shape.numel() for shape in shapes)) - len(flat))])
+        self._coupled |= flat.requires_grad
+        rows = _Gather.apply(flat, self).to(own.device, dtype)
+        return [row[: shape.numel()].view(shape) for row, shape in zip(rows, shapes, strict=True)]
+
+
+def _is_real(offer: _Offer | None) -> bool:
+    return offer is not None and not offer.padding
+
+
+def _common_dtype(what: str, offers: list[_Offer | None]) -> torch.dtype:
+    """Check that the tensors fit together. Every rank has the same offers, so all raise or none."""
+    given = [offer for offer in offers if offer]
+    if what == "all_cat":  # An empty tensor has nothing to add, whatever its shape and dtype.
+        given = [offer for offer in given if offer.shape[0]] or given[:1]
+    forms = {(offer.shape[what == "all_cat" :], offer.dtype) for offer in given}
+    if len(forms) == 1 and not (what == "all_gather" and None in offers):
+        return given[0].dtype
+    seen = ", ".join(
+        f"rank {rank} has " + (f"{list(offer.shape)} {offer.dtype}" if offer else "no batch")
+        for rank, offer in enumerate(offers)
+    )
+    advice = (
+        "Only the first dimension may differ."
+        if what == "all_cat"
+        else "When the data does not divide evenly, use all_cat, which joins tensors of unequal length, or drop_last=True."
+    )
+    raise on_all_ranks(RankMismatchError(f"{what} got tensors that do not fit together: {seen}. {advice}"))
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, flat: Tensor, strategy: Collectives) -> Tensor:
+        context.strategy, context.padding = strategy, strategy._is_padding
+        rows = [torch.empty_like(flat) for _ in range(strategy.world_size)]
+        with strategy._group.waiting("a gather of tensors"):
+            dist.all_gather(rows, flat, strategy._device_group)
+        return torch.stack(rows)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        strategy = context.strategy
+        # A padding rank's loss has weight zero, but zero times NaN would reach the others.
+        total = torch.zeros_like(gradient) if context.padding else gradient
+        total = total.clone(memory_format=torch.contiguous_format)
+        strategy._share("the backward pass of a gather")
+        with strategy._group.waiting("the backward pass of a gather"):
+            dist.all_reduce(total, group=strategy._device_group)
+        return total[strategy.global_rank], None
