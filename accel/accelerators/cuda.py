@@ -51,8 +51,6 @@ class CUDAAccelerator(TorchAccelerator):
         return True
 
     def distributed_backend(self, device: torch.device) -> str:
-        if self.simulated:
-            return super().distributed_backend(device)
         lacks_nccl = self.is_available() and not torch.distributed.is_nccl_available()  # As on Windows.
         return "gloo" if lacks_nccl else "nccl"
 

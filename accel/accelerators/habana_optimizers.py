@@ -6,9 +6,10 @@ ignore options that they lack. So the stand-ins keep torch's groups and state, a
 only what it gets right, and the rest to the stock class.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -36,8 +37,14 @@ def substitute(stock: Optimizer) -> Optimizer | None:
             # The groups, the state, the defaults and the hooks. A scheduler's wrapper of `step` is for the old class.
             vars(fused).update({key: value for key, value in vars(stock).items() if key != "step"})
             fused._stock = stock
+            fused.register_load_state_dict_post_hook(partial(_share_again, [stock, fused]))
             return fused
     return None
+
+
+def _share_again(optimizers: list[Optimizer], loaded: Optimizer) -> None:
+    for optimizer in optimizers:  # Loading replaces the groups and the state, and users may still hold the stock one.
+        optimizer.param_groups, optimizer.state = loaded.param_groups, loaded.state
 
 
 def _takes_group(group: dict[str, Any]) -> bool:
@@ -65,12 +72,10 @@ def _stand_in(name: str) -> type:
         cohorts, rest = _sort_by_kernel(self)
         if cohorts:
             _step_groups(base, self, cohorts)
-        if isinstance(self._stock, AdamW):
-            for cohort in cohorts:
-                for parameter in cohort["params"]:
-                    self.state[parameter]["step"] = torch.tensor(float(cohort["steps_after"]), device="cpu")
+        for cohort in cohorts if isinstance(self._stock, AdamW) else ():
+            for parameter in cohort["params"]:  # Habana's class has counted the step in the cohort.
+                self.state[parameter]["step"] = torch.tensor(float(cohort["step"]), device="cpu")
         if rest:
-            self._stock.state = self.state  # Loading a checkpoint replaces it.
             _step_groups(type(self._stock), self._stock, rest)
         return loss
 
@@ -94,12 +99,17 @@ def _sort_by_kernel(optimizer: Any) -> tuple[list[dict[str, Any]], list[dict[str
             else:
                 left.append(parameter)
         for (steps, _), parameters in taken.items():
-            cohorts.append(
-                {**group, "params": parameters, "step": steps, "steps_after": steps + 1, "bias_correction": True}
-            )
+            cohorts.append({**group, "params": parameters, **(_adamw_keys(group, steps) if "betas" in group else {})})
         if left:
             rest.append({**group, "params": left})
     return cohorts, rest
+
+
+def _adamw_keys(group: dict[str, Any], steps: int) -> dict[str, Any]:
+    # The kernel adds eps before the bias correction and torch after it, so eps must shrink by sqrt(correction).
+    # Each new eps compiles the kernel again: go by factors of sqrt(2), which is 11 values for beta2=0.999.
+    correction = 1 - group["betas"][1] ** (steps + 1)
+    return {"step": steps, "bias_correction": True, "eps": group["eps"] * 2 ** (round(math.log2(correction)) / 2)}
 
 
 def _step_groups(cls: Any, optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:

@@ -39,7 +39,7 @@ class XPUAccelerator(TorchAccelerator):
         if not self._has("subgroup_matrix_multiply_accumulate", device):
             return False
         if not self.simulated:  # A build without XPU answers this flag with a warning.
-            torch.backends.mkldnn.allow_tf32 = True
+            torch.backends.mkldnn.allow_tf32 = True  # type: ignore[assignment]
         return True
 
     def loss_scaling_obstacle(self, device: torch.device) -> str | None:
@@ -49,8 +49,6 @@ class XPUAccelerator(TorchAccelerator):
         return self._has("fp64", device)  # The fused kernel takes its hyperparameters as doubles.
 
     def distributed_backend(self, device: torch.device) -> str:
-        if self.simulated:
-            return super().distributed_backend(device)
         if torch.distributed.is_xccl_available() or not self.is_available():
             return "xccl"
         try:

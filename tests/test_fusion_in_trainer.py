@@ -1,0 +1,29 @@
+import pytest
+
+from tests.accelerators.substitution import PRECISIONS, Awkward, assert_matches_unfused, assert_resumes, fit
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("optimizer", ["Adam", "AdamW"])
+def test_fused_matches_unfused(optimizer, precision):
+    trainer = assert_matches_unfused("cpu", precision, optimizer, eps=1e-4)
+    assert all(group["fused"] for group in trainer.optimizers[0].param_groups)
+
+
+def test_the_substitution_is_said_once_and_stands_in_the_plan(capsys):
+    trainer = fit(Awkward("AdamW"), accelerator="cpu")
+    (change,) = trainer.plan.changes
+    assert change.used == "AdamW(fused=True)"
+    assert capsys.readouterr().err.count(str(change)) == 1
+
+
+def test_sgd_is_not_fused():
+    trainer = fit(Awkward("SGD", momentum=0.9), accelerator="cpu")
+    assert not trainer.plan.changes and not trainer.optimizers[0].param_groups[0]["fused"]
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("second", [True, False])
+def test_resume_between_fused_and_unfused(first, second):
+    arguments = [{"accelerator": "cpu", "fused_optimizers": fused} for fused in (first, second)]
+    assert_resumes(*arguments, "AdamW", atol=0 if first == second else 2e-6)
