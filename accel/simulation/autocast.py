@@ -21,7 +21,8 @@ _CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d c
 _GPU_LOW = _CONVOLUTIONS | _names(
     """_convolution convolution conv_tbc prelu addmm addmv addr addbmm baddbmm bmm mm mv matmul linear einsum
     chain_matmul linalg_multi_dot linalg_vecdot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell
-    _thnn_fused_gru_cell scaled_dot_product_attention _scaled_dot_product_flash_attention _native_multi_head_attention"""
+    _thnn_fused_gru_cell scaled_dot_product_attention
+    _scaled_dot_product_flash_attention _native_multi_head_attention"""
 )
 _GPU_WIDEST = _names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add")
 _SELF_PROMOTING = _names("cat stack index_copy")
@@ -70,7 +71,7 @@ def _cast_and_run(op: OpOverload, policy: str, /, *args: Any, **kwargs: Any) -> 
         eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
         return value.to(dtype) if eligible and not value.is_cpu else value
 
-    autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
     with torch._C._ExcludeDispatchKeyGuard(autocast_key), torch._C.DisableTorchFunction():
         args = (cast(args[0]), *args[1:]) if policy == "input" else tree_map(cast, args)
         # The packet, because a number may stand where this overload has a tensor.

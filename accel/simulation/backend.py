@@ -12,10 +12,11 @@ from torch.utils import backend_registration
 
 from accel.simulation.autocast import register_autocast
 from accel.simulation.card import card, fail
-from accel.simulation.composites import register_composites
+from accel.simulation.composites import register_composites, unobserved
 from accel.simulation.kernels import register_kernels
 from accel.simulation.lazy import expect_mark
 from accel.simulation.memory import serve_storages
+from accel.simulation.pinning import register_pinning
 from accel.simulation.randomness import Generator
 
 _libraries: list[Library] = []  # A Library that is collected takes its kernels with it.
@@ -30,13 +31,25 @@ def add_device(module: ModuleType) -> None:
     register_kernels(library, fallbacks)
     register_composites(library)
     register_autocast(library, fallbacks)
+    register_pinning(library, fallbacks)
     serve_storages()
+    _serve_torch_accelerator(module)
     torch.Generator = Generator  # type: ignore[misc]
     # It makes nested tensors, which the device cannot hold. The ordinary path gives the same result.
     torch.backends.mha.set_fastpath_enabled(False)
     _wrap(torch.autograd, "_engine_run_backward", _backward)
     _wrap(torch._tensor_str, "_tensor_str", _print)
     _wrap(torch._TorchCompileInductorWrapper, "__call__", _compile)
+
+
+def _serve_torch_accelerator(module: ModuleType) -> None:
+    """`torch.accelerator` asks C++, which knows nothing of the driver."""
+    shared = ("memory_allocated", "max_memory_allocated", "memory_stats", "reset_peak_memory_stats")
+    renamed = {"set_device_index": "set_device", "current_device_index": "current_device"}
+    for name, in_driver in ({name: name for name in shared} | renamed).items():
+        if hasattr(module, in_driver):
+            setattr(torch.accelerator, name, getattr(module, in_driver))
+    torch.accelerator.synchronize = lambda device=None, /: card.wait("synchronize()")
 
 
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -85,4 +98,4 @@ def _compile(inductor: Callable[..., Any], wrapper: Any, graph: Any, inputs: lis
 
 def trace_only(graph: Any, inputs: list[Any]) -> Any:
     """Everything that a compiler backend does before it generates code, so graph breaks and trace errors show."""
-    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    return unobserved(torch._dynamo.lookup_backend("aot_eager")(graph, inputs))

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+import traceback
 from types import FrameType
 
 _GO_BETWEENS = ("torch.", "accel.simulation.", "accel.migration.", "accel.operators.")
@@ -25,6 +26,10 @@ def blamed_line() -> str:
             return line
         frame = frame.f_back
     return installed or "an unknown line"
+
+
+def is_called_by(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(None))
 
 
 def _is_standard(module: str, file: str) -> bool:

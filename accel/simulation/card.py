@@ -66,7 +66,10 @@ class Card:
     device: torch.device
 
     def __init__(self) -> None:
-        self.selected = 0
+        self.selected: int | None = None
+        """The index given to `set_device`."""
+        self.addressed = 0
+        """The last index other than 0 that a tensor was asked for on."""
         self.owner: int | None = None
         """The process that initialised the card."""
         self.memory = Memory()

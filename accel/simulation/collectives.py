@@ -1,6 +1,7 @@
 """nccl, xccl and hccl: gloo on the loopback interface, with the real backends' rules."""
 
-from collections.abc import Callable
+import os
+import sys
 from datetime import timedelta
 from functools import partialmethod
 from typing import Any
@@ -12,14 +13,20 @@ from torch.distributed import distributed_c10d
 
 from accel.simulation.card import card, fail
 from accel.simulation.kernels import tree_map
+from accel.simulation.lazy import is_lazy
 from accel.simulation.memory import host_view
+from accel.simulation.pinning import unwatched_allocations
 
 
 class _Group(dist.ProcessGroup):
     """Each collective is over when it returns. `async_op=True` hands back work that is already done."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        is_loaded = "habana_frameworks.torch" in sys.modules
+        if card.kind.name == "hpu" and is_lazy() and not is_loaded:  # In eager mode, torch loads the bridge itself.
+            fail(ValueError, "Invalid backend 'hccl': import habana_frameworks.torch.distributed.hccl first")
+        self._unchecked_store: dist.Store | None = store
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
@@ -52,25 +59,23 @@ class _Group(dist.ProcessGroup):
 
     def _run(self, collective: str, *args: Any, opts: Any = None) -> Any:
         args = args if opts is None else (*args, opts)
+        if self._unchecked_store:
+            store, self._unchecked_store = self._unchecked_store, None
+            _refuse_shared_cards(store, self.rank(), self.size())
         options = args[-1]
         averages = getattr(options, "reduceOp", None) == dist.ReduceOp.AVG
         if averages and card.kind.name == "hpu":
             fail(RuntimeError, "Unsupported ReduceOp for HCCL process group: sum, then divide by the world size")
         if averages:
             options.reduceOp = dist.ReduceOp.SUM
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), unwatched_allocations():
             on_host = tree_map(self._on_host, args)
             getattr(self._gloo, collective)(*on_host).wait()
             if averages:
                 tree_map(lambda result: result.div_(self.size()), on_host[0])
         return _finished(args[0])
 
-    def _run_each(self, collective: str, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
-        for output, tensor in zip(outputs, inputs, strict=True):
-            self._run(collective, output, tensor, opts=opts)
-        return _finished(outputs)
-
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         return self._gloo.barrier()
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
@@ -96,22 +101,35 @@ for _name, _collective in _COLLECTIVES.items():
 def _finished(result: Any) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
-def register_backend(name: str, before_joining: Callable[[dist.Store, int, int], None] | None = None) -> None:
-    def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _Group:
-        if before_joining:
-            before_joining(store, rank, size)
-        return _Group(store, rank, size, timeout)
+def _refuse_shared_cards(store: dist.Store, rank: int, size: int) -> None:
+    """Comes of forgetting `set_device`, or of inheriting HLS_MODULE_ID. Ranks that differ in RANK less LOCAL_RANK are
+    taken to be on different machines."""
+    if card.kind.name == "hpu":
+        claim = os.environ.get("HLS_MODULE_ID", f"any free card {rank % card.count}")
+        fault = f"Device acquire failed: two ranks want one card. There are {card.count}, and HLS_MODULE_ID is {claim}"
+    elif card.kind.name == "cuda":
+        index = card.addressed if card.selected is None else card.selected
+        claim = f"{index} of {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+        fault = f"Duplicate GPU detected: two ranks are on device {index}. Call set_device(local_rank) in each"
+    else:
+        return
+    machine = int(os.environ.get("RANK", 0)) - int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", 0)))
+    store.set(f"card/{rank}", f"{machine}/{claim}")
+    if len({store.get(f"card/{other}") for other in range(size)}) < size:
+        fail(dist.DistBackendError, fault)
 
+
+def register_backend(name: str) -> None:
     device_type = card.device.type
     dist.Backend.default_device_backend_map[device_type] = name
     if name == "hccl":
-        dist.Backend.register_backend(name, create, devices=[device_type])
+        dist.Backend.register_backend(name, _Group, devices=[device_type])
         return
     # torch builds nccl and xccl groups itself, so the name is changed at the last moment and nobody else sees it.
-    dist.Backend.register_backend(f"sim{name}", create, devices=[device_type])
+    dist.Backend.register_backend(f"sim{name}", _Group, devices=[device_type])
     dist.Backend.backend_capability[name] = [device_type]
     dist.Backend.backend_type_map[name] = dist.ProcessGroup.BackendType.CUSTOM
 

@@ -24,10 +24,12 @@ def register_composites(library: Library) -> None:
     for name, function in composites.items():
         # Above autograd, so that it differentiates the parts; and below, for inference mode.
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
-            library.impl(name, _unobserved(function), key)
+            library.impl(name, unobserved(function), key)
 
 
-def _unobserved(function: Any) -> Any:
+def unobserved(function: Any) -> Any:
+    """Hidden from the operator watcher and other modes, which are after the calls that the user wrote."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             return function(*args, **kwargs)

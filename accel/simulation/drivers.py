@@ -29,7 +29,7 @@ def index_of(device: Any) -> int:
         device = device.index
     card.acquire()
     if device is None:
-        return card.selected
+        return card.selected or 0
     card.check_index(device)
     return device
 
@@ -143,7 +143,7 @@ class Discrete(Plugin):
         return [self.get_rng_state()] * card.count
 
     def set_rng_state_all(self, new_states: Iterable[Tensor]) -> None:
-        self.set_rng_state(list(new_states)[card.selected])
+        self.set_rng_state(list(new_states)[index_of(None)])
 
     def memory_allocated(self, device: Any = None) -> int:
         index_of(device)

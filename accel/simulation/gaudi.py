@@ -119,7 +119,7 @@ class _Graphs:
     HPUGraph = HPUGraph
     is_current_stream_capturing = staticmethod(streams.is_current_stream_capturing)
 
-    def graph(self, hpu_graph: HPUGraph, stream: Any = None, dry_run: bool = False) -> streams.Capture:
+    def graph(self, hpu_graph: Any, stream: Any = None, dry_run: bool = False) -> streams.Capture:
         return streams.Capture(hpu_graph, stream, dry_run=dry_run)
 
     def make_graphed_callables(
@@ -148,21 +148,12 @@ def initialize_distributed_hpu(
     if _MODULE_ID not in os.environ and local_rank >= 0 and world_size > 1:
         if local_rank >= len(modules := _visible_modules()):
             fail(AssertionError, f"Local rank {local_rank} has no card: there are {len(modules)}")
+        if card.owner is not None:
+            card.caution("the card was in use before the ranks were given theirs, so it may be another rank's")
         os.environ[_MODULE_ID] = modules[local_rank]
     if rank >= 0:
         os.environ["ID"] = str(rank)
     return world_size, rank, local_rank
-
-
-def claim_card(store: Any, rank: int, size: int) -> None:
-    """Two processes cannot share a card, which is what comes of inheriting HLS_MODULE_ID."""
-    card.acquire()
-    module = os.environ.get(_MODULE_ID)
-    first_rank_of_machine = int(os.environ.get("RANK", 0)) - int(os.environ.get("LOCAL_RANK", 0))
-    store.set(f"card/{rank}", f"{first_rank_of_machine}/{module}")
-    claims = [store.get(f"card/{other}") for other in range(size)]
-    if module is not None and claims.count(claims[rank]) > 1:
-        fail(RuntimeError, f"Device acquire failed: several ranks have {_MODULE_ID}={module}. Leave it unset")
 
 
 def _hpu_backend(graph_module: Any, example_inputs: list[Any], **kwargs: Any) -> Any:
@@ -183,7 +174,7 @@ def _modules() -> dict[str, dict[str, Any]]:
         return {key: value for key, value in source.items() if key[0] != "_" and any(word in key for word in words)}
 
     fused = vars(gaudi_fused)
-    below_root = {
+    below_root: dict[str, dict[str, Any]] = {
         "core": {"mark_step": mark_step, "add_step_closure": add_step_closure, "hpu": device_module()},
         "distributed": {},
         "distributed.hccl": {"initialize_distributed_hpu": initialize_distributed_hpu},

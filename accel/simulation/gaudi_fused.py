@@ -12,7 +12,7 @@ from accel.simulation.card import card, fail
 from accel.simulation.lazy import mark_step
 
 
-class _Fused(Optimizer):
+class FusedOptimizer(Optimizer):
     def __init__(self, params: Any, **defaults: Any) -> None:
         for name in ("lr", "eps", "momentum", "dampening", "weight_decay", "lr_decay"):
             if defaults.get(name, 0) < 0:
@@ -48,7 +48,7 @@ def _corrections(group: dict[str, Any]) -> list[float]:
     return [1 - beta ** group["step"] if group.get("bias_correction", True) else 1.0 for beta in group["betas"]]
 
 
-class FusedAdamW(_Fused):
+class FusedAdamW(FusedOptimizer):
     def __init__(
         self,
         params: Iterable[Any],
@@ -81,7 +81,7 @@ class FusedAdamW(_Fused):
                 weight.addcdiv_(state["exp_avg"], spread, value=-group["lr"] * math.sqrt(second) / first)
 
 
-class FusedSGD(_Fused):
+class FusedSGD(FusedOptimizer):
     def __init__(
         self,
         params: Iterable[Any],
@@ -109,7 +109,7 @@ class FusedSGD(_Fused):
                 weight.add_(direction, alpha=-group["lr"])
 
 
-class FusedAdagrad(_Fused):
+class FusedAdagrad(FusedOptimizer):
     def __init__(
         self,
         params: Iterable[Any],
@@ -139,7 +139,7 @@ class FusedAdagrad(_Fused):
                 weight.sub_(rate * direction / (state["sum"].addcmul_(direction, direction).sqrt() + group["eps"]))
 
 
-class FusedLamb(_Fused):
+class FusedLamb(FusedOptimizer):
     def __init__(
         self,
         params: Iterable[Any],

@@ -23,19 +23,17 @@ def install(name: str, count: int) -> None:
     from accel.simulation.report import Reporter
 
     card.kind, card.count = KINDS[name], count
-    claim_card = None
     if name == "hpu":
         from accel.simulation import gaudi
 
         backend.add_device(gaudi.device_module())
         gaudi.add_bridge()
-        claim_card = gaudi.claim_card
     else:
         backend.add_device(drivers.device_module(name))
     if card.kind.backend and torch.distributed.is_available():
         from accel.simulation.collectives import register_backend
 
-        register_backend(card.kind.backend, claim_card)
+        register_backend(card.kind.backend)
     reporter = Reporter()
 
     class Simulated(_PRODUCTION[name]):  # type: ignore[valid-type, misc]

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.library import Library
 
+from accel.simulation.blame import is_called_by
 from accel.simulation.card import card, fail
 from accel.simulation.memory import CPU, CPU_KERNEL, device_view, follow, host_view
+from accel.simulation.pinning import unwatched_allocations
 from accel.simulation.randomness import draws_on_device
 
 aten = torch.ops.aten
@@ -47,21 +49,20 @@ def register_kernels(library: Library, fallbacks: Library) -> None:
     for op, name, has_kernel in aten_operators():
         if has_kernel("CPU") and (name in _METADATA or (name == "set_" and op is not aten.set_.default)):
             library.impl(op, partial(op.redispatch, CPU_KERNEL), "PrivateUse1")
+        elif name == "_efficientzerotensor" and has_kernel("CPU"):  # The CPU's has no memory to share.
+            library.impl(op, aten.zeros.default, "PrivateUse1")
         elif has_kernel("CPU") or name in _GENERIC:
             library.impl(op, partial(run, op), "PrivateUse1")
     fallbacks.fallback(run, "PrivateUse1")  # Operators of other libraries, such as torchvision's.
-    library.impl("_to_copy", _to_copy, "PrivateUse1")
     library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         # Else Module.to() makes new Parameters, which unties shared weights and strands optimizers.
         library.impl("_has_compatible_shallow_copy_type", lambda old, new: not (old.is_meta or new.is_meta), key)
-    library.impl("_pin_memory", _pin, "CPU")
-    library.impl("is_pinned", lambda tensor, device=None: hasattr(tensor.untyped_storage(), "_pinned"), "CPU")
 
 
 def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     card.acquire()
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction(), unwatched_allocations():
         return _run(op, op.overloadpacket.__name__, args, kwargs)
 
 
@@ -85,9 +86,9 @@ def _run(op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
             return value
         return originals[id(value)][0] if id(value) in originals else device_view(_check_dtype(value))
 
-    is_mutable = op._schema.is_mutable
-    if is_mutable and name != "copy_" and name.endswith("_") and isinstance(args[0], Tensor) and args[0].is_cpu:
-        _refuse_mixture(name)  # A CPU scalar may be read by a kernel, but not written.
+    written = [args[at] if at < len(args) else kwargs.get(key) for at, key in _written_slots(op)]
+    if name != "copy_" and any(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in written):
+        _refuse_mixture(name)  # A kernel may read a CPU scalar, but not write one.
     host_args = [
         tree_map(partial(to_host, any_device=True) if position == 1 and name in _INDEXING else to_host, arg)
         for position, arg in enumerate(args)
@@ -100,16 +101,15 @@ def _run(op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     kernel = op.overloadpacket if takes_number else op
     if torch.Tag.nondeterministic_seeded in op.tags:
         kernel = partial(draws_on_device, kernel)
-    if card.capture is not None and is_mutable:
+    if card.capture is not None:
         for _, host in originals.values():
             card.before_capture.setdefault(host.untyped_storage(), host.untyped_storage().clone())
     result = kernel(*host_args, **host_kwargs)
     if card.capture is not None:
         card.capture.append(partial(_replay, partial(kernel, *host_args, **host_kwargs), result))
-    if is_mutable:
-        for tensor, host in originals.values():
-            if tensor is not host:
-                follow(tensor, _check_dtype(host))
+    if written:
+        views = {id(tensor): host for tensor, host in originals.values() if tensor is not host}
+        tree_map(lambda tensor: id(tensor) in views and follow(tensor, _check_dtype(views[id(tensor)])), written)
     return tree_map(to_device, result)
 
 
@@ -127,6 +127,11 @@ def _tensor_positions(op: OpOverload) -> list[int]:
     return [at for at, slot in enumerate(op._schema.arguments) if isinstance(slot.type, torch.TensorType)]
 
 
+@cache
+def _written_slots(op: OpOverload) -> list[tuple[int, str]]:
+    return [(at, slot.name) for at, slot in enumerate(op._schema.arguments) if slot.is_write]
+
+
 def _refuse_mixture(name: str) -> None:
     fail(
         RuntimeError,
@@ -140,16 +145,17 @@ def _check_device(device: torch.device) -> None:
         warnings.warn('A Gaudi process has one card, and the bridge ignores the index. Write "hpu".', stacklevel=1)
     elif device.index:
         card.check_index(device.index)
+        card.addressed = device.index
 
 
 def _check_dtype(host: Tensor) -> Tensor:
-    if host.dtype in card.kind.lacks:
+    # The loss scaler avoids float64 on a device named "mps", which this one cannot be.
+    if host.dtype in card.kind.lacks and not is_called_by("torch.amp.grad_scaler"):
         dtype = str(host.dtype).removeprefix("torch.")
         fail(card.kind.dtype_error, f"{card.kind.name.upper()} does not support {dtype}. Convert the tensor on the CPU")
     if host.dtype == torch.float64 and card.kind.narrows_float64:
         card.caution("float64 is held as float32")
-        whole = host.new_empty(0).set_(host.untyped_storage())  # A view may overlap itself, and refuse the write.
-        whole.copy_(whole.float())
+        host.copy_(host.float())
     return host
 
 
@@ -171,18 +177,3 @@ def _replay(kernel: Callable[[], Any], captured: Any) -> None:
     for old, new in pairs:
         if isinstance(old, Tensor) and old is not new:
             old.copy_(new)
-
-
-def _to_copy(tensor: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
-    if non_blocking and options.get("device") == CPU:  # torch would ask for a pinned allocator.
-        with torch._C.DisableTorchFunction():
-            blank = torch.empty_like(tensor, **{**options, "pin_memory": False})
-            return blank.copy_(tensor, non_blocking=True)
-    return aten._to_copy.default.redispatch(CPU_KERNEL, tensor, non_blocking=non_blocking, **options)
-
-
-def _pin(tensor: Tensor, device: torch.device | None = None) -> Tensor:
-    card.acquire()
-    pinned = tensor.clone()
-    pinned.untyped_storage()._pinned = True  # type: ignore[attr-defined]
-    return pinned

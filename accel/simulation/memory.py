@@ -52,7 +52,7 @@ def device_storage(host: Any) -> UntypedStorage:
 def host_storage(storage: UntypedStorage) -> UntypedStorage:
     host = getattr(storage, "_host", None)
     if host is None:  # C++ wrapped a bare device pointer, as pickling does.
-        return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+        return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())  # type: ignore[return-value]
     return host
 
 
@@ -102,11 +102,11 @@ def serve_storages() -> None:
         self._swap_data_ptr_(device_storage(self._host))
         return self
 
-    def tag(storage: UntypedStorage) -> str | None:
+    def tag(storage: Any) -> str | None:
         # The real device's name, so that the file opens where the real device's would.
         return f"{card.kind.name}:0" if storage.device.type == card.device.type else None
 
-    def restore(storage: UntypedStorage, location: str) -> UntypedStorage | None:
+    def restore(storage: Any, location: str) -> UntypedStorage | None:
         is_ours = location.partition(":")[0] in (card.kind.name, card.device.type)
         return device_storage(storage.clone()) if is_ours else None
 

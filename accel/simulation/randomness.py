@@ -30,6 +30,9 @@ def draws_on_device(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 class _DeviceGenerator(torch.Generator):
+    def __init__(self, *device: Any) -> None:
+        _device_generators[self._cdata] = self  # type: ignore[attr-defined]
+
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return card.device
@@ -46,6 +49,4 @@ class Generator(torch.Generator, metaclass=_AnyGenerator):
     def __new__(cls, device: Any = "cpu") -> Any:
         if torch.device(device).type != card.device.type:
             return _CPUGenerator(device) if cls is Generator else super().__new__(cls, device)  # type: ignore[call-arg]
-        generator: Any = _DeviceGenerator()
-        _device_generators[generator._cdata] = generator
-        return generator
+        return _DeviceGenerator()

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from accel.notices import notice
 from accel.simulation.card import Tally, card
+from accel.simulation.gaudi_fused import FusedOptimizer
 from accel.simulation.lazy import expect_mark
 
 _LINES_SHOWN = 8
@@ -39,12 +40,12 @@ class Reporter:
         return [f"  {line}" for line in str(findings).splitlines()] if findings and findings.findings else []
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not type(optimizer).__name__.startswith("Fused"):  # The bridge's own optimizers cut the graph themselves.
+        if not isinstance(optimizer, FusedOptimizer):  # The bridge's own optimizers cut the graph themselves.
             expect_mark("backward")
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         card.tally.steps += 1
-        card.unmarked = None if type(optimizer).__name__.startswith("Fused") else "the optimizer step"
+        card.unmarked = None if isinstance(optimizer, FusedOptimizer) else "the optimizer step"
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._is_first_rank = torch.distributed.get_rank() == 0
 
