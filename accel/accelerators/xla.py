@@ -4,6 +4,7 @@ Detection never imports torch_xla: on a TPU host the import alone asks a cloud m
 """
 
 import os
+import zlib
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,16 +42,22 @@ class XLAAccelerator(Accelerator):
 
     def setup_device(self, device: torch.device) -> None:
         check_device_type(device, "xla")
-        _xla().device(device.index)
+        if device.index and xla_module("runtime").is_spmd():
+            raise MisconfigurationException(
+                f"This process has used all XLA devices as one, so {device} is gone. Pass devices=1, or start anew."
+            )
+        xla_module().device(device.index)
+        # torch.manual_seed does not reach XLA, so follow the host's generator, without drawing from it.
+        self.manual_seed(zlib.crc32(torch.get_rng_state().numpy().tobytes()), device)
         # Left alone, a TPU multiplies float32 in bfloat16. The public setter warns on every call, even the first.
-        if _xla("backends").get_mat_mul_precision() == "default":
-            _xla()._XLAC._xla_set_mat_mul_precision("highest")
+        if xla_module("backends").get_mat_mul_precision() == "default":
+            xla_module()._XLAC._xla_set_mat_mul_precision("highest")
 
     def get_device_stats(self, device: torch.device) -> dict[str, Any]:
-        stats = {"compilations": (_xla("debug.metrics").metric_data("CompileTime") or [0])[0]}
-        if _runtime() == "CPU" or _xla("runtime").is_spmd():  # Neither keeps an account of its memory.
+        stats = {"compilations": (xla_module("debug.metrics").metric_data("CompileTime") or [0])[0]}
+        if _runtime() == "CPU" or xla_module("runtime").is_spmd():  # Neither keeps an account of its memory.
             return stats
-        memory = _xla("core.xla_model").get_memory_info(device)
+        memory = xla_module("core.xla_model").get_memory_info(device)
         common = {"memory_used": "bytes_used", "memory_peak": "peak_bytes_used", "memory_total": "bytes_limit"}
         return {**stats, **memory, **{ours: memory[theirs] for ours, theirs in common.items() if theirs in memory}}
 
@@ -70,7 +77,7 @@ class XLAAccelerator(Accelerator):
             return _tpu_count()
         if _runtime() == "CPU":
             return _cpu_count()
-        return _xla("runtime").addressable_runtime_device_count()
+        return xla_module("runtime").addressable_runtime_device_count()
 
     @staticmethod
     def is_available() -> bool:
@@ -119,27 +126,24 @@ class XLAAccelerator(Accelerator):
 
     def mark_step(self) -> None:
         # A sync reseeds the generator. Undoing that makes random numbers independent of how often a run has synced.
-        model = _xla("core.xla_model")
+        model = xla_module("core.xla_model")
         state = model.get_rng_state()
-        _xla().sync()
+        xla_module().sync()
         model.set_rng_state(state)
 
     def synchronize(self, device: torch.device) -> None:
         self.mark_step()
-        _xla("core.xla_model").wait_device_ops()
+        xla_module("core.xla_model").wait_device_ops()
 
     def manual_seed(self, seed: int, device: torch.device) -> None:
         self.set_rng_state(seed, device)
 
     def get_rng_state(self, device: torch.device) -> int:
-        return _xla("core.xla_model").get_rng_state(str(device))
+        return xla_module("core.xla_model").get_rng_state(str(device))
 
     def set_rng_state(self, state: Any, device: torch.device) -> None:
         if state is not None:
-            _xla("core.xla_model").set_rng_state(state, str(device))
-
-    def distributed_backend(self, device: torch.device) -> str:
-        return "spmd"
+            xla_module("core.xla_model").set_rng_state(state, str(device))
 
 
 def _keep_identity(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
@@ -154,7 +158,7 @@ def _keep_identity(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return old
 
 
-def _xla(submodule: str = "") -> Any:
+def xla_module(submodule: str = "") -> Any:
     try:
         return import_module(f"torch_xla.{submodule}".rstrip("."))
     except (ImportError, OSError) as error:
