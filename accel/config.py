@@ -1,5 +1,6 @@
 """A run described in YAML: read, merged, checked, and ready to build."""
 
+import inspect
 import os
 import secrets
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import yaml
 
 import accel
 from accel.accelerators.registry import resolve
+from accel.arguments import refuse_unknown
 from accel.callbacks.base import Callback
 from accel.config_merge import SECTIONS, apply_override, interpolate, merge, normalise, referenced_sections
 from accel.config_objects import Call, Reference, build, write_down
@@ -20,6 +22,7 @@ from accel.config_yaml import Node, parse_yaml, read_scalar
 from accel.datamodule import DataModule
 from accel.errors import MisconfigurationException, did_you_mean
 from accel.module import Module
+from accel.notices import notice
 from accel.randomness import seed_everything
 from accel.textfiles import read_text
 from accel.trainer import Trainer
@@ -51,6 +54,12 @@ class Config:
         if not isinstance(trainer.value, dict | None) or "class_path" in trainer.children:
             raise trainer.error("expected the Trainer's arguments, as `name: value` lines.", "trainer")
         self._trainer = checker.call(Reference("Trainer", Trainer), trainer, "trainer")
+        known = inspect.signature(Trainer).parameters
+        for name, node in self._trainer.node.children.items():
+            try:
+                refuse_unknown({} if name in known else {name: node.plain()}, known)
+            except (TypeError, MisconfigurationException) as error:
+                raise node.error(str(error), f"trainer.{name}") from None
         with self.migration():
             self._model = self._class_section("model", Module, checker)
             self._data = self._class_section("data", DataModule, checker)
@@ -58,10 +67,6 @@ class Config:
     @property
     def trainer_arguments(self) -> dict[str, Any]:
         return build(self._trainer.arguments)
-
-    @property
-    def root(self) -> str:
-        return str(self._trainer.arguments.get("default_root_dir") or ".")
 
     @property
     def draws_seed(self) -> bool:
@@ -185,7 +190,9 @@ def _locate(source: str, folder: Path) -> Path:
 
 def _read(path: Path) -> Node:
     node = parse_yaml(read_text(path, max_megabytes=1), str(path))
-    if not isinstance(node.value, dict | None):
+    if node.value is None:
+        notice(f"{path} is empty.")
+    elif not isinstance(node.value, dict):
         raise node.error("a config is a mapping with the keys seed_everything, trainer, model and data.")
     return normalise(replace(node, value=node.value or {}))
 
@@ -195,7 +202,7 @@ def _refuse_unknown_sections(tree: Node, variables: set[Any]) -> None:
         if key in SECTIONS or key in variables or str(key).startswith("_"):
             continue
         owners = [name for name in SECTIONS if name in tree.children and key in tree.children[name].children]
-        if key in Trainer.__init__.__code__.co_varnames:
+        if key in inspect.signature(Trainer).parameters:
             owners.append("trainer")
         hint = _ALTERNATIVES.get(key) or (f"Did you mean '{owners[0]}.{key}'?" if owners else "")
         hint = hint or did_you_mean(str(key).lower(), SECTIONS).strip() or f"The keys are {', '.join(SECTIONS)}."

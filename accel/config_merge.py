@@ -5,6 +5,7 @@ In that tree a class is always `{class_path: ..., argument: ...}`, whichever way
 
 import re
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from accel.config_yaml import MAX_DEPTH, Node, Size, parse_yaml, read_scalar
@@ -90,7 +91,7 @@ def interpolate(tree: Node) -> Node:
         node = _find(tree, _split(key)) or tree
         if node.value == "???":
             raise node.error(f"this needs a value. Add {key}=VALUE to the command.", key) from None
-        raise node.error(f"cannot resolve {node.value!r:.80}: {str(error).splitlines()[0]:.200}", key) from None
+        raise node.error(f"cannot resolve {node.plain()!r:.80}: {str(error).splitlines()[0]:.200}", key) from None
     return _attach(resolved, tree, tree)
 
 
@@ -135,13 +136,18 @@ def _expanded_size(node: Node, tree: Node, known: dict[int, Size | None], depth:
         known[id(node)] = None
         parts = list(node.children.values())
         parts += [target for path in _references(node) if (target := _find(tree, path))]
-        own = Size(1, 0, 0) if node.children else node.size
+        own = Size(1, 0, 0) if node.children else replace(node.size, depth=_bracket_depth(node.value))
         known[id(node)] = own.holding([_expanded_size(part, tree, known, depth + 1) for part in parts])
     size = known[id(node)]
     if size is None:
         raise node.error("this value refers to itself through interpolations.")
     size.check(node.origin)
     return size
+
+
+def _bracket_depth(value: Any) -> int:
+    brackets = re.findall(r"[][{}]", value) if isinstance(value, str) and "${" in value else []
+    return max(accumulate((1 if bracket in "[{" else -1 for bracket in brackets), initial=0))
 
 
 def _references(node: Node) -> list[KeyPath]:

@@ -55,8 +55,8 @@ class Checker:
         found = "nothing" if node.is_blank else repr(node.plain())
         raise node.error(f"expected {_any_of(options)}, not {found:.80}.", key)
 
-    def call(self, reference: Reference, node: Node, key: str, *, partial: bool = False, strict: bool = False) -> Call:
-        """Check the entries of `node` as the arguments of `reference`. `strict` ignores its `**kwargs`."""
+    def call(self, reference: Reference, node: Node, key: str, *, partial: bool = False) -> Call:
+        """Check the entries of `node` as the arguments of `reference`."""
         parameters, takes_any = _parameters(reference.target)
         given: dict[str, Node] = {}
         for typed, child in node.children.items():
@@ -66,7 +66,7 @@ class Checker:
             name = matches[0] if len(matches) == 1 else str(typed)
             if name in given and _source(given[name]) == _source(child) and ":" in child.origin:
                 raise child.error(f"the key {name!r} is given twice, first at {given[name].origin}. Keep one.")
-            if name in parameters or (takes_any and not strict):
+            if name in parameters or takes_any:
                 given[name] = child
             elif child.inherited:
                 notice(f"{child.origin}: {key}.{name} is left out, because {reference.name} does not take it.")
@@ -188,7 +188,7 @@ def _is_subclass(cls: Any, base: Any) -> bool:
 
 
 def _is_object(option: Any) -> bool:
-    return _in_words(option).startswith("the class_path")
+    return _in_words(option).startswith("a class_path")
 
 
 def _choose(value: Any, choices: list[tuple[Any, Any]]) -> Any:
@@ -217,7 +217,7 @@ def _in_words(option: Any) -> str:
         (torch.device,): "a device",
     }
     named = [words for kinds, words in groups.items() if kind in kinds]
-    return _WORDS.get(kind) or [*named, f"the class_path of a {kind.__name__}"][0]
+    return _WORDS.get(kind) or [*named, f"a class_path ({kind.__name__})"][0]
 
 
 def _source(node: Node) -> str:

@@ -114,7 +114,7 @@ def read_scalar(text: str) -> Any:
 
 def parse_yaml(text: str, source: str, *, numbered: bool = True) -> Node:
     # Text pasted from a web page is indented with no-break spaces.
-    text = re.sub(r"(?m)^[ \xa0-]+|(?<=:)\xa0+", lambda spaces: spaces[0].replace("\xa0", " "), text)
+    text = re.sub(r"(?m)^[ \xa0-]*(\w+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), text)
     reader = _Reader(yaml.parse(text, yaml.SafeLoader), source, numbered)
     try:
         documents = [node for node in reader.documents() if not node.is_blank]
@@ -199,6 +199,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     line = (text.split("\n")[error.problem_mark.line :] or [""])[0]
     if "\t" in line:
         return "this line has a tab, which YAML does not allow. Use spaces."
+    if line.startswith("```"):
+        return "this line is a Markdown code fence. Delete it, and the one at the end."
     problem = f"this is not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != error.problem_mark.line:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"

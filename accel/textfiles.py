@@ -40,7 +40,7 @@ def read_text(path: Path, *, max_megabytes: int) -> str:
 def _decode(raw: bytes, path: Path) -> str:
     encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None) or _unmarked_utf16(raw[:_SAMPLE])
     sample = raw[:_SAMPLE].decode(encoding or "utf-8", errors="replace").removesuffix("\x1a")
-    if "\0" in sample or len(_CONTROL_CHARACTERS.findall(sample)) > len(sample) / 50:
+    if len(_CONTROL_CHARACTERS.findall(sample)) > len(sample) / 20:
         raise MisconfigurationException(f"{path} is a binary file, not text. Unpack or export it as plain text first.")
     try:
         return raw.decode(encoding or "utf-8")

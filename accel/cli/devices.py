@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from accel.cli.common import print_json
+from accel.errors import MisconfigurationException
 
 if TYPE_CHECKING:
     import torch
@@ -27,12 +28,15 @@ def run(args: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr):  # Drivers print as they start.
         wanted = args.name and registry.lookup(args.name)
-        rows = [row for row in registry.describe() if not wanted or _is(row["name"], wanted)]
+        names = [name for name in registry.names() if not wanted or registry.lookup(name) is wanted]
+        # First, because a check trains in a child process, and some cards serve one process at a time.
+        checks = {name: _conformance(name) for name in names if args.check}
+        rows = [row for row in registry.describe() if not wanted or row["name"] in names]
         for row in rows:
             if row["available"]:
                 _prove(row, registry.resolve(row["name"]))
             if args.check:
-                row["checks"] = _conformance(row["name"]) if row["available"] else []
+                row["checks"] = checks.get(row["name"], [])
     if args.json:
         print_json(rows)
     else:
@@ -41,12 +45,6 @@ def run(args: argparse.Namespace) -> int:
     broken = any(card["error"] for row in rows for card in row["devices"])
     failed = any(not check["passed"] for row in rows for check in row.get("checks", []))
     return int(failed or (args.check and broken) or (bool(wanted) and not rows[0]["available"]))
-
-
-def _is(name: str, wanted: type) -> bool:
-    from accel.accelerators import registry
-
-    return name in registry.names() and registry.lookup(name) is wanted
 
 
 def _prove(row: Row, accelerator: "Accelerator") -> None:
@@ -74,9 +72,14 @@ def _computing_error(accelerator: "Accelerator", device: "torch.device") -> str 
 
 
 def _conformance(name: str) -> list[Row]:
+    from accel.accelerators import registry
     from accel.notices import notice
     from accel.testing.conformance import run_checks
 
+    try:
+        registry.resolve(name)
+    except MisconfigurationException:
+        return []  # Its row gives the reason.
     notice(f"Checking {name}...")
     return [asdict(result) for result in run_checks(name)]
 

@@ -106,10 +106,8 @@ def _save_predictions(predictions: Any, trainer: "Trainer", output: Path | None)
     import torch
 
     from accel.atomic import replacing
-    from accel.batches import map_tensors
     from accel.cli.record import numbered
 
-    predictions = map_tensors(predictions or [], lambda tensor: tensor.cpu())
     path = output or next(path for path in numbered(Path(trainer.log_dir, "predictions.pt")) if not path.exists())
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:

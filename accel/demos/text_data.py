@@ -125,7 +125,10 @@ def language_reference() -> str:
 
 
 def _read(path: Path) -> str:
-    text = unicodedata.normalize("NFC", read_text(path, max_megabytes=100)).strip()
+    text = unicodedata.normalize("NFC", read_text(path, max_megabytes=100)).replace("\N{NO-BREAK SPACE}", " ")
+    # A model that had learnt terminal codes would print them in its samples.
+    text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+    text = "\n".join(line.rstrip() for line in text.split("\n")).strip()
     if not text:
         raise MisconfigurationException(f"{path} is empty. Give a file with some text in it.")
     return text
