@@ -38,7 +38,8 @@ class XLAAccelerator(Accelerator):
     distributed_strategy = "xla"
     supports_fsdp = False
     supports_inference_mode = False
-    compile_backend = "openxla"
+    # XLA compiles every step anyway, and "openxla" returns the wrong tensor for a model with Dropout(0).
+    compile_backend = "eager"
 
     def setup_device(self, device: torch.device) -> None:
         check_device_type(device, "xla")
