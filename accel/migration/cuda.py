@@ -1,0 +1,364 @@
+"""The devices, memory and random numbers of `torch.cuda`."""
+
+import os
+import secrets
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from accel.migration.patches import assign, provides, replaces, stand_in_class, wraps
+from accel.migration.report import is_script
+from accel.migration.state import Migration, arrow
+
+_ARCHITECTURES = (50, 60, 70, 75, 80, 86, 89, 90, 100, 120)
+_SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
+
+for _name, _answer in {"is_available": True, "cudart": None, "ipc_collect": None, "current_blas_handle": 0}.items():
+    replaces(f"torch.cuda.{_name}")(lambda m, answer=_answer: answer)
+
+
+def _forward(name: str, otherwise: Callable[..., Any] | None = None, to: str = "") -> None:
+    """Send a call whose one argument is a device to the driver, where that has it."""
+    to = to or name
+
+    @replaces(f"torch.cuda.{name}")
+    def forward(m: Migration, device: Any = None) -> Any:
+        if otherwise and not m.target.has(to):
+            return otherwise(m, device)
+        return getattr(m.target.driver, to)(m.device(device))
+
+
+# Devices
+
+
+@replaces("torch.cuda.init")
+def _init(m: Migration) -> None:
+    if m.target.has("init"):
+        m.target.driver.init()
+
+
+@replaces("torch.cuda.is_initialized")
+def _is_initialized(m: Migration) -> bool:
+    return m.target.driver.is_initialized() if m.target.has("is_initialized") else True
+
+
+@replaces("torch.cuda.device_count")
+def _device_count(m: Migration) -> int:
+    return m.target.count
+
+
+@replaces("torch.cuda.current_device")
+def _current_device(m: Migration) -> int:
+    return m.current_index()
+
+
+def _index(m: Migration, device: Any) -> int:
+    if isinstance(device, int):
+        return device
+    m.device(device)  # Refuses a device of another kind.
+    if device is not None and (index := torch.device(device).index) is not None:
+        return index
+    # `torch.device("cuda", local_rank)` has lost its index on a target whose devices have none.
+    if m.index is None and m.target.devices[0].index is None:
+        return int(os.environ.get("LOCAL_RANK") or 0)
+    return m.current_index()
+
+
+@replaces("torch.cuda.set_device")
+def _set_device(m: Migration, device: Any) -> None:
+    index = _index(m, device)
+    if index < 0:
+        return
+    if m.index is None:  # A Gaudi process keeps the first card that it chooses.
+        m.accelerator.select_device([index % len(m.target.devices)], 0)
+    m.index = index
+    m.accelerator.setup_device(m.target.device(index))
+
+
+@replaces("torch.cuda.device")
+@contextmanager
+def _device(m: Migration, device: Any) -> Iterator[None]:
+    chosen, previous = m.index, m.current_index()
+    if (index := _index(m, device)) >= 0:
+        m.index = index
+        m.accelerator.setup_device(m.target.device(index))
+    try:
+        yield
+    finally:
+        m.index = chosen
+        m.accelerator.setup_device(m.target.device(previous))
+
+
+@replaces("torch.cuda.device_of")
+def _device_of(m: Migration, obj: torch.Tensor) -> Any:
+    return _device(m, obj.device if m.is_target(obj.device) else -1)
+
+
+@replaces("torch.cuda.synchronize")
+def _synchronize(m: Migration, device: Any = None) -> None:
+    m.accelerator.synchronize(m.device(device))
+
+
+@replaces("torch.cuda.get_device_name")
+def _get_device_name(m: Migration, device: Any = None) -> str:
+    return m.accelerator.device_name(m.device(device))
+
+
+@replaces("torch.cuda.is_bf16_supported")
+def _is_bf16_supported(m: Migration, including_emulation: bool = True) -> bool:
+    return torch.bfloat16 not in m.target.dtypes
+
+
+@replaces("torch.cuda.get_device_capability")
+def _get_device_capability(m: Migration, device: Any = None) -> tuple[int, int]:
+    return divmod(_ARCHITECTURES[-1], 10) if _is_bf16_supported(m) else (7, 5)  # Scripts read 8 and up as bfloat16.
+
+
+@replaces("torch.cuda.get_device_properties")
+def _get_device_properties(m: Migration, device: Any = None) -> SimpleNamespace:
+    major, minor = _get_device_capability(m)
+    return SimpleNamespace(
+        name=_get_device_name(m, device),
+        major=major,
+        minor=minor,
+        total_memory=_stats(m, device).get("memory_total", 0),
+        multi_processor_count=1,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+    )
+
+
+@replaces("torch.cuda.get_arch_list")
+def _get_arch_list(m: Migration) -> list[str]:
+    return [f"sm_{number}" for number in _ARCHITECTURES]
+
+
+@replaces("torch.cuda.get_gencode_flags")
+def _get_gencode_flags(m: Migration) -> str:
+    return m.target.driver.get_gencode_flags() if m.target.has("get_gencode_flags") else ""
+
+
+@replaces("torch.cuda.can_device_access_peer")
+def _can_device_access_peer(m: Migration, device: Any, peer_device: Any) -> bool:
+    if not m.target.has("can_device_access_peer"):
+        return False
+    return m.target.driver.can_device_access_peer(_index(m, device), _index(m, peer_device))
+
+
+@replaces("torch.cuda.set_sync_debug_mode")
+def _set_sync_debug_mode(m: Migration, debug_mode: int | str) -> None:
+    mode = m.memory["sync_debug_mode"] = _SYNC_DEBUG_MODES[debug_mode] if isinstance(debug_mode, str) else debug_mode
+    if m.target.has("set_sync_debug_mode"):
+        m.target.driver.set_sync_debug_mode(mode)
+
+
+@replaces("torch.cuda.get_sync_debug_mode")
+def _get_sync_debug_mode(m: Migration) -> int:
+    if m.target.is_hpu and (mode := os.environ.get("PT_ENABLE_HABANA_STREAMASYNC", "")).isdecimal():
+        return int(mode)
+    return m.memory.get("sync_debug_mode", 0)
+
+
+@provides("torch.cuda.CudaError")
+def _cuda_error(call: str, m: Migration) -> type:
+    return RuntimeError
+
+
+@replaces("torch.cuda.check_error")
+def _check_error(m: Migration, res: int) -> None:
+    if res != 0:
+        raise RuntimeError(f"CUDA error code {res}")
+
+
+_forward("utilization")
+_forward("memory_usage")
+
+
+def watch_backend_flags(m: Migration, undo: ExitStack) -> None:
+    """torch stores these flags on any build. This reports them, and passes TF32 on to the accelerator."""
+
+    def watch(call: str, kind: Any) -> None:
+        store = kind.__setattr__
+
+        def set_flag(flags: Any, name: str, value: Any) -> None:
+            store(flags, name, value)
+            if is_script(sys._getframe(1)):
+                wants_tf32 = (name, value) in (("allow_tf32", True), ("fp32_precision", "tf32"))
+                acts = wants_tf32 and m.accelerator.enable_tf32(m.device())
+                m.note(call, f"{name}={value} " + ("turns on TF32" if acts else f"has no effect on {m.target.name}"))
+
+        assign(undo, kind, "__setattr__", set_flag)
+
+    watch("torch.backends.cudnn", type(torch.backends.cudnn))
+    watch("torch.backends.cuda.matmul", type(torch.backends.cuda.matmul))
+
+
+# Memory
+
+
+def _stats(m: Migration, device: Any) -> dict[str, Any]:
+    return m.accelerator.get_device_stats(m.device(device))
+
+
+def _used(m: Migration, device: Any) -> int:
+    return _stats(m, device).get("memory_used", 0)
+
+
+def _peak(m: Migration, device: Any) -> int:
+    stats = _stats(m, device)
+    # Where the device keeps no peak, the highest reading so far is the best answer.
+    m.memory["peak"] = max(m.memory.get("peak", 0), stats.get("memory_used", 0))
+    return stats.get("memory_peak", m.memory["peak"])
+
+
+def _free_and_total(m: Migration, device: Any) -> tuple[int, int]:
+    stats = _stats(m, device)
+    total = stats.get("memory_total", 0)
+    return max(0, total - stats.get("memory_used", 0)), total
+
+
+_forward("memory_allocated", _used)
+_forward("memory_reserved", _used)
+_forward("memory_cached", _used, to="memory_reserved")
+_forward("max_memory_allocated", _peak)
+_forward("max_memory_reserved", _peak)
+_forward("max_memory_cached", _peak, to="max_memory_reserved")
+_forward("mem_get_info", _free_and_total)
+_forward("reset_peak_memory_stats")
+_forward("reset_max_memory_allocated", to="reset_peak_memory_stats")
+
+
+@replaces("torch.cuda.memory_stats")
+def _memory_stats(m: Migration, device: Any = None) -> dict[str, Any]:
+    amounts = {"current": _used(m, device), "peak": _peak(m, device)}
+    kinds = ("allocated", "active", "reserved")
+    return {f"{kind}_bytes.all.{when}": amounts[when] for kind in kinds for when in amounts} | _stats(m, device)
+
+
+@replaces("torch.cuda.memory_summary")
+def _memory_summary(m: Migration, device: Any = None, abbreviated: bool = False) -> str:
+    if m.target.has("memory_summary"):
+        return m.target.driver.memory_summary(m.device(device))
+    return "\n".join(f"{key}: {value}" for key, value in _stats(m, device).items())
+
+
+@replaces("torch.cuda.list_gpu_processes")
+def _list_gpu_processes(m: Migration, device: Any = None) -> str:
+    reserved = (
+        m.target.driver.memory_reserved(m.device(device)) if m.target.has("memory_reserved") else _used(m, device)
+    )
+    return f"{m.device(device)}\nprocess {os.getpid()} uses {reserved / 2**20:.3f} MB of memory"
+
+
+@replaces("torch.cuda.empty_cache")
+def _empty_cache(m: Migration) -> None:
+    m.target.driver.empty_cache()
+
+
+@replaces("torch.cuda.set_per_process_memory_fraction")
+def _set_per_process_memory_fraction(m: Migration, fraction: float, device: Any = None) -> None:
+    m.target.driver.set_per_process_memory_fraction(fraction, *([] if device is None else [_index(m, device)]))
+
+
+# Random numbers. A device without a generator of its own draws from the CPU's.
+
+
+def _has_generator(m: Migration) -> bool:
+    return not m.target.is_cpu and (m.target.driver is None or m.target.has("manual_seed"))
+
+
+@replaces("torch.cuda.manual_seed")
+def _manual_seed(m: Migration, seed: int) -> None:
+    m.memory["seed"] = seed = int(seed)
+    if _has_generator(m):
+        m.accelerator.manual_seed(seed, m.device())
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
+@replaces("torch.cuda.manual_seed_all")
+def _manual_seed_all(m: Migration, seed: int) -> None:
+    _manual_seed(m, seed)
+    if m.target.has("manual_seed_all"):
+        m.target.driver.manual_seed_all(int(seed))
+
+
+replaces("torch.cuda.seed")(lambda m: _manual_seed(m, secrets.randbits(62)))
+replaces("torch.cuda.seed_all")(lambda m: _manual_seed_all(m, secrets.randbits(62)))
+
+
+@replaces("torch.cuda.initial_seed")
+def _initial_seed(m: Migration) -> int:
+    if m.target.has("initial_seed"):
+        return m.target.driver.initial_seed()
+    return m.memory["seed"] if _has_generator(m) and "seed" in m.memory else torch.initial_seed()
+
+
+@wraps("torch.manual_seed")
+def _seed_everything(m: Migration, call: str, original: Any, seed: int) -> torch.Generator:
+    generator = original(seed)
+    m.memory["seed"] = int(seed)
+    if m.target.type == "xla":  # torch seeds every other device itself.
+        m.note(call)
+        _manual_seed(m, seed)
+    return generator
+
+
+@replaces("torch.cuda.get_rng_state")
+def _get_rng_state(m: Migration, device: Any = "cuda") -> torch.Tensor:
+    state = m.accelerator.get_rng_state(m.device(device))
+    return torch.get_rng_state() if state is None else torch.as_tensor(state, device="cpu")
+
+
+@replaces("torch.cuda.set_rng_state")
+def _set_rng_state(m: Migration, new_state: torch.Tensor, device: Any = "cuda") -> None:
+    if new_state.shape != _get_rng_state(m, device).shape:
+        warnings.warn(f"This random state is not one of {m.target.name}'s, and is not restored.", stacklevel=3)
+    elif m.accelerator.get_rng_state(m.device(device)) is None:
+        torch.set_rng_state(new_state)
+    else:
+        m.accelerator.set_rng_state(new_state if new_state.dim() else int(new_state), m.device(device))
+
+
+@replaces("torch.cuda.get_rng_state_all")
+def _get_rng_state_all(m: Migration) -> list[torch.Tensor]:
+    return [_get_rng_state(m, index) for index in range(m.target.count)]
+
+
+@replaces("torch.cuda.set_rng_state_all")
+def _set_rng_state_all(m: Migration, new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in zip(range(m.target.count), new_states, strict=False):
+        _set_rng_state(m, state, index)
+
+
+@replaces("torch.random.fork_rng")
+@contextmanager
+def _fork_rng(m: Migration, devices: Any = None, enabled: bool = True, *names: str, **others: str) -> Iterator[None]:
+    states = (torch.get_rng_state(), _get_rng_state_all(m) if devices != [] else []) if enabled else None
+    try:
+        yield
+    finally:
+        if states:
+            torch.set_rng_state(states[0])
+            _set_rng_state_all(m, states[1])
+
+
+@provides("torch.Generator")
+def _generator(call: str, _: Migration) -> type:
+    def build(device: Any = "cpu") -> torch.Generator:
+        m = Migration.active
+        if m is None or not (m.translate(device) or m.is_target(device)):
+            return torch.Generator(device)
+        used = m.device(device) if m.target.driver else torch.device("cpu")  # XLA takes the CPU's generators.
+        if str(used) != str(device):
+            m.note(call, arrow(device, used))
+        return torch.Generator(used)
+
+    return stand_in_class(call, build, lambda value: isinstance(value, torch.Generator), torch.Generator)

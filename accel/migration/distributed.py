@@ -1,0 +1,139 @@
+"""Process groups and DistributedDataParallel, with the target's backend in the place of nccl."""
+
+import inspect
+import os
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from accel.migration.patches import refusal, replaces, wraps
+from accel.migration.state import Migration, arrow
+
+
+def _wants_nccl(backend: Any) -> bool:
+    return backend is None or "nccl" in str(backend).lower()  # With no backend named, CUDA tensors get nccl.
+
+
+def _backend(m: Migration, call: str, asked: Any) -> str:
+    """The backend for `asked`, which may list one for each device, as in "cpu:gloo,cuda:nccl"."""
+    if m.target.backend is None:
+        m.note(call)
+        raise refusal(m, call)
+    used = m.accelerator.distributed_backend(m.target.devices[0])
+    if (asked is None or "cpu:" in asked) and not m.target.is_cpu:
+        used = f"cpu:gloo,{m.target.type}:{used}"
+    m.note(call, arrow(asked or "nccl", used))
+    return used
+
+
+def _start_hccl(m: Migration, world_size: int = -1, rank: int = -1) -> None:
+    """Importing the module registers the backend and claims a card, so the ranks have to be known first."""
+    if not m.target.is_hpu:
+        return
+    world_size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
+    rank = rank if rank >= 0 else int(os.environ.get("RANK", 0))
+    local_rank = int(os.environ.get("LOCAL_RANK", rank % m.target.count)) if m.index is None else m.index
+    os.environ.update(WORLD_SIZE=str(world_size), RANK=str(rank), LOCAL_RANK=str(local_rank))
+    import_module("habana_frameworks.torch.distributed.hccl").initialize_distributed_hpu(world_size, rank, local_rank)
+
+
+@wraps("torch.distributed.init_process_group", "torch.distributed.new_group")
+def _new_group(m: Migration, call: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    options = inspect.signature(original).bind(*args, **kwargs).arguments
+    asked, is_world = options.get("backend"), call.endswith("init_process_group")
+    groups = m.memory.setdefault("nccl groups", [])
+    inherits = asked is None and not is_world
+    migrated = dist.group.WORLD in groups if inherits else _wants_nccl(asked)
+    if migrated and not inherits:
+        options["backend"] = _backend(m, call, asked)
+        _start_hccl(m, *((options.get("world_size", -1), options.get("rank", -1)) if is_world else _ranks()))
+    if migrated:
+        options.pop("pg_options", None)  # These tune nccl.
+    options.pop("device_id", None)  # This only makes nccl connect early.
+    group = original(**options)
+    if migrated:
+        groups.append(dist.group.WORLD if is_world else group)
+    return group
+
+
+def _ranks() -> tuple[int, int]:
+    return dist.get_world_size(), dist.get_rank()
+
+
+@wraps("torch.distributed.init_device_mesh")
+def _init_device_mesh(m: Migration, call: str, original: Any, device_type: str, *args: Any, **kwargs: Any) -> Any:
+    if m.translate(device_type) or m.is_target(device_type):
+        backend, device_type = _backend(m, call, "nccl"), m.target.type
+        if not dist.is_initialized():
+            _start_hccl(m)
+            dist.init_process_group(backend)
+            m.memory.setdefault("nccl groups", []).append(dist.group.WORLD)
+    return original(device_type, *args, **kwargs)
+
+
+@wraps("torch.distributed.get_backend")
+def _get_backend(m: Migration, call: str, original: Any, group: Any = None) -> str:
+    backend = original(group)
+    if (group or dist.group.WORLD) not in m.memory.get("nccl groups", ()):
+        return backend
+    m.note(call, f"answers nccl for {backend}")
+    return "nccl"
+
+
+@replaces("torch.distributed.is_nccl_available")
+def _is_nccl_available(m: Migration) -> bool:
+    if m.target.is_hpu:  # hccl is part of the bridge, and importing it to ask would claim a card.
+        return True
+    return m.target.backend is not None and dist.is_backend_available(m.target.backend)
+
+
+@wraps("torch.distributed.barrier")
+def _barrier(
+    m: Migration, call: str, original: Any, group: Any = None, async_op: bool = False, device_ids: Any = None, **kw: Any
+) -> Any:
+    if device_ids is not None:
+        m.note(call)
+    return original(group, async_op, **kw)
+
+
+@wraps("torch.distributed.all_reduce")
+def _all_reduce(
+    m: Migration,
+    call: str,
+    original: Any,
+    tensor: torch.Tensor,
+    op: Any = None,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    if op is not None and op == dist.ReduceOp.AVG and dist.get_rank(group) >= 0:
+        m.note(call)
+        tensor.detach().div_(dist.get_world_size(group))  # First, so that it holds for async_op and cannot overflow.
+        op = None
+    return original(tensor, dist.ReduceOp.SUM if op is None else op, group, async_op)
+
+
+@wraps("torch.nn.parallel.DistributedDataParallel")
+def _ddp(
+    m: Migration,
+    call: str,
+    original: Any,
+    self: Any,
+    module: torch.nn.Module,
+    device_ids: Any = None,
+    output_device: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    original(self, module, None, None, *args, **kwargs)
+    if device_ids or output_device is not None:
+        m.note(call)
+    if device_ids and not m.target.is_cpu:
+        self.register_forward_pre_hook(_move_inputs, with_kwargs=True)
+
+
+def _move_inputs(ddp: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return apply_to_collection((args, kwargs), torch.Tensor, lambda tensor: tensor.to(ddp.device))

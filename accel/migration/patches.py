@@ -1,0 +1,193 @@
+"""Puts the rules in force, and takes them away again.
+
+A module's functions and classes are never overwritten. The module gets a subclass whose properties show the
+replacement to the script and the original to torch. So torch keeps its own view of CUDA, and none of the tables that
+it builds on first use can come to hold a replacement.
+"""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+
+from accel.migration.report import is_script
+from accel.migration.rules import BLOCKING, IGNORED, usual_name
+from accel.migration.state import Migration
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_CUDA_MODULES = "memory random streams graphs amp comm nvtx profiler nccl jiterator tunable".split()  # noqa: SIM905
+
+REPLACEMENTS: dict[str, Callable[..., Any]] = {}
+WRAPPERS: dict[str, tuple[Callable[..., Any], bool]] = {}
+OBJECTS: dict[str, Callable[[Migration], Any]] = {}
+
+
+def _registrar(registry: dict[str, Any], calls: tuple[str, ...], entry: Callable[[str, Any], Any]) -> Any:
+    def register(function: Any) -> Any:
+        registry.update({call: entry(call, function) for call in calls})
+        return function
+
+    return register
+
+
+def replaces(*calls: str) -> Callable[[_F], _F]:
+    """`function(migration, *arguments)` runs in place of these calls, and their rule fires."""
+    return _registrar(REPLACEMENTS, calls, lambda call, function: function)
+
+
+def wraps(*calls: str, inside_torch: bool = False) -> Callable[[_F], _F]:
+    """`function(migration, call, original, *arguments)` runs in their place, and notes what it changes, if anything.
+
+    For a class this wraps `__init__`, so that subclasses and names imported earlier are covered.
+    """
+    return _registrar(WRAPPERS, calls, lambda call, function: (function, inside_torch))
+
+
+def provides(*calls: str) -> Callable[[_F], _F]:
+    """The script sees `function(call, migration)` under these names."""
+    return _registrar(OBJECTS, calls, lambda call, function: functools.partial(function, call))
+
+
+def install(migration: Migration, undo: ExitStack) -> None:
+    views: dict[str, Any] = {}
+    for call, rule in migration.rules.items():
+        stops = rule.verdict in (IGNORED, BLOCKING) and call != "torch.Tensor.pin_memory"
+        if not call.startswith("torch.") or not (stops or call in REPLACEMENTS or call in WRAPPERS or call in OBJECTS):
+            continue
+        owner, name = _locate(call)
+        original = getattr(owner, name, None)
+        if call in OBJECTS:
+            views[call] = OBJECTS[call](migration)
+        elif isinstance(original, type) and call not in REPLACEMENTS:
+            assign(undo, original, "__init__", _dispatcher(call, original.__init__))  # type: ignore[misc]
+        elif isinstance(owner, ModuleType):
+            views[call] = _dispatcher(call, original)
+        else:
+            assign(undo, owner, name, _dispatcher(call, original))
+
+    homes = {call.rpartition(".")[0] for call in views} | {f"torch.cuda.{name}" for name in _CUDA_MODULES}
+    homes |= {"torch.serialization", "torch.distributed.distributed_c10d", "torch.distributed.device_mesh"}
+    for home in sorted(homes):
+        if home.startswith("torch.distributed") and not torch.distributed.is_available():
+            continue
+        module = import_module(home)
+        shown = {name: _unruled(f"{home}.{name}", value) for name, value in vars(module).items()}
+        shown = {name: None if usual_name(f"{home}.{name}") in migration.rules else shown[name] for name in shown}
+        shown |= {name: views[call] for name in shown if (call := usual_name(f"{home}.{name}")) in views}
+        _show(undo, module, {name: value for name, value in shown.items() if value is not None})
+
+
+def assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def stand_in_class(call: str, build: Callable[..., Any], recognise: Callable[[Any], bool], base: type = object) -> type:
+    """A class for annotations, `isinstance` and subclassing, whose own call gives what `build` returns."""
+
+    class Meta(type(base)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return build(*args, **kwargs) if cls is made else super().__call__(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return recognise(instance) if cls is made else super().__instancecheck__(instance)
+
+    module, _, name = call.rpartition(".")
+    made = Meta(name, (base,), {"__module__": module})
+    return made
+
+
+def _locate(call: str) -> tuple[Any, str]:
+    owner, _, name = call.rpartition(".")
+    if owner == "torch.distributed" and name == "init_device_mesh" and torch.distributed.is_available():
+        owner += ".device_mesh"
+    return pkgutil.resolve_name(owner), name
+
+
+def _dispatcher(call: str, original: Any) -> Callable[..., Any]:
+    wrapper, inside_torch = WRAPPERS.get(call, (None, False))
+
+    # The migration is looked up for each call, because `from torch.cuda import x` outlives the block that it ran in.
+    @functools.wraps(original, updated=())
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        migration = Migration.active
+        if migration is None or not (inside_torch or torch.compiler.is_compiling() or is_script(sys._getframe(1))):
+            return original(*args, **kwargs)
+        if wrapper:
+            return wrapper(migration, call, original, *args, **kwargs)
+        migration.note(call)
+        verdict = migration.rules[call].verdict
+        if verdict == BLOCKING:
+            raise refusal(migration, call)
+        if verdict == IGNORED:
+            return _IDLE_RESULTS.get(call, lambda: None)()
+        return REPLACEMENTS[call](migration, *args, **kwargs)
+
+    return dispatch
+
+
+def refusal(migration: Migration, call: str) -> NotImplementedError:
+    return NotImplementedError(f"{call} cannot run on {migration.target.name}. {migration.rules[call].fix}")
+
+
+@contextmanager
+def _idle_block() -> Any:
+    yield
+
+
+_IDLE_RESULTS: dict[str, Callable[[], Any]] = {
+    "torch.cuda.nvtx.range": _idle_block,
+    "torch.cuda.profiler.profile": _idle_block,
+    "torch.cuda.memory_snapshot": list,
+}
+
+
+def no_rule(call: str, target: str) -> str:
+    return f"accel has no rule that carries {call} to {target}. Remove the call, or use the device's own."
+
+
+def _unruled(call: str, original: Any) -> Any:
+    """For a public function or class of torch.cuda, one that refuses by name. None for anything else."""
+    if not call.startswith("torch.cuda.") or "._" in call or not callable(original):
+        return None
+    if not str(getattr(original, "__module__", "")).startswith("torch.cuda"):
+        return None
+    if isinstance(original, type) and issubclass(original, BaseException):
+        return None
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if Migration.active is None:
+            return original(*args, **kwargs)
+        raise NotImplementedError(no_rule(usual_name(call), Migration.active.target.name))
+
+    if isinstance(original, type):
+        return stand_in_class(call, refuse, lambda instance: isinstance(instance, original))
+    return functools.wraps(original)(refuse)
+
+
+def _show(undo: ExitStack, module: ModuleType, replacements: dict[str, Any]) -> None:
+    members = vars(module)
+
+    def view(name: str, replacement: Any) -> property:
+        original = members[name]
+
+        def read(_: Any) -> Any:
+            value = members[name]  # What the script has assigned itself stays.
+            return replacement if value is original and is_script(sys._getframe(1)) else value
+
+        def write(_: Any, value: Any) -> None:
+            members[name] = original if value is replacement else value
+
+        return property(read, write, lambda _: write(None, original))
+
+    undo.callback(setattr, module, "__class__", type(module))
+    module.__class__ = type("module", (type(module),), {name: view(name, new) for name, new in replacements.items()})

@@ -1,0 +1,100 @@
+"""`migrate`: starts a migration, and ends it with its report."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+
+from accel.accelerators import Accelerator, registry
+from accel.errors import MisconfigurationException
+from accel.migration import cuda, distributed, libraries, models, patches, precision, reach, streams  # noqa: F401
+from accel.migration.state import Migration
+from accel.migration.target import Target
+from accel.migration.tensors import MigrationMode
+from accel.notices import notice, rank_zero_only
+
+_for_life = ExitStack()  # Holds a child process's migration, which never ends.
+
+
+@contextmanager
+def migrate(to: str | Accelerator | None = None, *, log: str | os.PathLike[str] | None = None) -> Iterator[None]:
+    """Run the CUDA code in this block on `to`, by default the best accelerator present.
+
+    On leaving, everything is restored and the rules that fired are reported on stderr, and in the file `log`.
+    """
+    outer = Migration.active
+    target = outer.target if outer and to is None else Target(registry.resolve("auto" if to is None else to))
+    if outer and outer.target.type != target.type:
+        raise MisconfigurationException(
+            f"This process is migrating to {outer.target.name}, and cannot migrate to {target.name} as well."
+            " Name one accelerator in both places."
+        )
+    log_path = _open_log(log) if log is not None else None
+    migration = outer or Migration(target)
+    try:
+        with ExitStack() as undo:
+            if not outer and not target.is_cuda:
+                _start(migration, undo)
+            yield
+    finally:
+        if migration.pid == os.getpid():
+            if not outer and not target.is_cuda:
+                notice(str(migration.report))
+            if log_path:
+                log_path.write_text(f"{migration.report}\n", encoding="utf-8")
+
+
+def _open_log(log: str | os.PathLike[str]) -> Path:
+    """Fail before the run and not after it. Each rank of a launcher has a file of its own."""
+    path = Path(log).absolute()
+    if rank := getattr(rank_zero_only, "rank", 0):
+        path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+    except OSError as error:
+        raise MisconfigurationException(f"Cannot write the log {path}: {error.strerror}. Name another file.") from None
+    return path
+
+
+def _start(migration: Migration, undo: ExitStack, parents_folder: str | None = None) -> None:
+    if migration.target.type == "xla":
+        import_module("torch_xla")  # This adds the device to torch. Finding the other devices has done that for them.
+    reach.follow_children(migration, undo, _start_in_child, parents_folder)
+    _restore_defaults_later(undo)
+    patches.assign(undo, Migration, "active", migration)
+    patches.install(migration, undo)
+    cuda.watch_backend_flags(migration, undo)
+    precision.share_scaler_state(undo)
+    models.keep_sparse_layers_on_cpu(migration, undo)
+    models.fuse_attention(migration, undo)
+    libraries.install(undo)
+    reach.follow_threads(undo)
+    reach.follow_backward(migration, undo)
+    mode = MigrationMode()
+    _push_mode(mode)
+    undo.callback(_remove, mode)
+
+
+def _start_in_child(accelerator: Accelerator, parents_folder: str) -> None:
+    _start(Migration(Target(accelerator)), _for_life, parents_folder)
+
+
+def _remove(mode: MigrationMode) -> None:
+    """Not a plain pop: a mode that was entered later, such as a simulation's, may be meant to stay."""
+    for other in reversed([_pop_mode() for _ in _get_current_function_mode_stack()]):
+        if other is not mode:
+            _push_mode(other)
+
+
+def _restore_defaults_later(undo: ExitStack) -> None:
+    def default_device() -> torch.device | None:
+        return getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", None)
+
+    device = default_device()
+    undo.callback(lambda: default_device() == device or torch.set_default_device(device))
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())

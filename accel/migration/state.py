@@ -1,0 +1,86 @@
+"""The migration in force, and the translations that all rules share."""
+
+import os
+from typing import Any
+
+import torch
+
+from accel.migration.report import Firing, Report, user_line
+from accel.migration.rules import MATCHED, Rule, table
+from accel.migration.target import Target, short
+
+
+class Migration:
+    active: "Migration | None" = None
+    """One for the whole process, as the patches are."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.accelerator = target, target.accelerator
+        self.rules = table(target)
+        self.report = Report(target.name)
+        self.pid = os.getpid()
+        self.index: int | None = None
+        """What the script passed to `set_device`."""
+        self.memory: dict[str, Any] = {}
+        """What one rule leaves for another, such as the last seed."""
+
+    def note(self, call: str, outcome: str = "") -> None:
+        """Count a firing, at the user's line. Without `outcome`, what happened is the rule's effect."""
+        if torch.compiler.is_compiling():
+            return
+        rule = self.rules.get(call) or Rule(call, MATCHED, "")
+        self.report.add(Firing(*user_line(), call, rule.verdict, outcome or rule.effect))
+
+    def translate(self, device: Any) -> torch.device | None:
+        """What a CUDA device, in any spelling, becomes. None for anything else."""
+        if isinstance(device, torch.device):
+            return self.target.device(device.index) if device.type == "cuda" else None
+        if isinstance(device, str):
+            kind, colon, index = device.partition(":")
+            if kind != "cuda" or (colon and not index.isdecimal()):  # torch has the message for a malformed one.
+                return None
+            return self.target.device(int(index) if colon else None)
+        return self.target.device(device) if isinstance(device, int) and not isinstance(device, bool) else None
+
+    def device(self, device: Any = None) -> torch.device:
+        """The device meant by the optional `device` argument of a torch.cuda function."""
+        if device is not None:
+            device = self.translate(device) or torch.device(device)
+            if device.type != self.target.type:
+                raise ValueError(f"Expected a cuda device, but got: {device}")
+        return self.target.device(self.current_index()) if device is None or device.index is None else device
+
+    def current_index(self) -> int:
+        if self.target.devices[0].index is not None and self.target.has("current_device"):
+            return self.target.driver.current_device()
+        if self.index is None and self.target.is_hpu and (module := os.environ.get("HLS_MODULE_ID")):
+            visible = os.environ.get("HABANA_VISIBLE_MODULES", "").replace(" ", "").split(",")
+            return visible.index(module) if module in visible else int(module)
+        return self.index or 0
+
+    def is_target(self, device: Any) -> bool:
+        if isinstance(device, torch.device):
+            return device.type == self.target.type
+        return isinstance(device, str) and device.partition(":")[0] == self.target.type
+
+    def substitute(self, dtype: Any, on_device: bool = True) -> torch.dtype | None:
+        """What replaces `dtype`, if anything.
+
+        A 16-bit dtype is replaced on the host too, since `.half().cuda()` would otherwise round twice. float64 on the
+        host is how scripts keep sums exact, and stays.
+        """
+        if isinstance(dtype, torch.dtype) and (on_device or dtype != torch.float64):
+            return self.target.dtypes.get(dtype)
+        return None
+
+
+def current() -> Migration:
+    if Migration.active is None:
+        raise RuntimeError("This stand-in for a CUDA library works only under `accel run` or `with accel.migrate()`.")
+    return Migration.active
+
+
+def arrow(asked: Any, used: Any) -> str:
+    if isinstance(asked, torch.dtype):
+        return f"{short(asked)} -> {short(used)}"
+    return f"{f'cuda:{asked}' if isinstance(asked, int) else asked} -> {used}"

@@ -1,0 +1,249 @@
+"""Devices and dtypes in factories and tensor methods. A torch function mode sees these however they were imported."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from accel.migration.patches import provides, replaces, stand_in_class, wraps
+from accel.migration.report import is_script, module_of
+from accel.migration.rules import TENSOR_TYPES
+from accel.migration.state import Migration, arrow, current
+
+# Layers make their parameters with the device and dtype that the script gave them.
+_ACTING_FOR_SCRIPT = ("torch.nn.modules.", "torch.nn.utils.rnn", "torch.nn.parameter")
+# Their dtype says how to read bytes that exist already, so another would change the values.
+_REINTERPRETING = {"view", "frombuffer", "from_file", "asarray"}
+_TYPE_NAMES = {dtype: name for name, dtype in TENSOR_TYPES.items()}
+
+
+class MigrationMode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        # Every torch call passes here, so the common case is two tests.
+        if func not in _HANDLERS:
+            if not kwargs:
+                return func(*args)
+            if "device" not in kwargs and "dtype" not in kwargs and "pin_memory" not in kwargs:
+                return func(*args, **kwargs)
+        kwargs = kwargs or {}
+        migration = Migration.active  # A thread can outlive the migration that it started in.
+        if migration is None or not (torch.compiler.is_compiling() or _concerns_script(func, sys._getframe(1))):
+            return func(*args, **kwargs)
+        return _HANDLERS.get(func, _factory)(migration, func, *args, **kwargs)
+
+
+def _concerns_script(func: Any, frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+        if frame.f_code.co_name == "handle_torch_function" and frame.f_back:
+            frame = frame.f_back  # This is `func` itself, written in Python.
+        frame = frame.f_back
+    if frame is None:
+        return False
+    return is_script(frame) or (func not in _QUESTIONS and module_of(frame).startswith(_ACTING_FOR_SCRIPT))
+
+
+def placement(m: Migration, device: Any, dtype: Any, source: Any = None) -> tuple[Any, Any, str]:
+    """The device and dtype to use for those asked, and what changed. `source` is what the new tensor is made from."""
+    changes = []
+    if moved := m.translate(device):
+        changes.append(arrow(device, moved))
+        device = moved
+    on_device = m.is_target(source.device if device is None and isinstance(source, Tensor) else device)
+    asked = dtype
+    if dtype is None and device is not None and on_device and m.target.dtypes:
+        asked = getattr(source, "dtype", None)  # Data from NumPy or from a file arrives in a dtype that nobody named.
+        if asked is not None and not isinstance(asked, torch.dtype):
+            asked = {"float16": torch.float16, "float64": torch.float64}.get(str(asked))
+    if used := m.substitute(asked, on_device):
+        changes.append(arrow(asked, used))
+        dtype = used
+    return device, dtype, ", ".join(changes)
+
+
+def _factory(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = getattr(func, "__name__", "")
+    device, dtype = kwargs.get("device"), kwargs.get("dtype")
+    if name in _REINTERPRETING:
+        device, _, changes = placement(m, device, None)
+    else:
+        device, dtype, changes = placement(m, device, dtype, args[0] if args else None)
+    if changes:
+        kwargs |= {key: value for key, value in (("device", device), ("dtype", dtype)) if value is not None}
+    if kwargs.get("pin_memory") and not m.target.pins_memory:
+        kwargs["pin_memory"] = False
+        changes = f"{changes}, not pinned" if changes else "not pinned"
+    if changes:
+        m.note(f"torch.{name}" if hasattr(torch, name) else f"torch.Tensor.{name}", changes)
+    return func(*args, **kwargs)
+
+
+def split_to_arguments(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple]:
+    """The device and dtype of a call of `to`, which leave `kwargs`, and the positional flags after them."""
+    device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
+    if args and isinstance(args[0], Tensor):
+        return args[0].device, args[0].dtype, args[1:]
+    if args and not isinstance(args[0], torch.dtype):
+        device, args = args[0], args[1:]
+    if args and not isinstance(args[0], bool):
+        dtype, args = args[0], args[1:]
+    return device, dtype, args
+
+
+def _to(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    options = dict(kwargs)
+    device, dtype, flags = split_to_arguments(args, options)
+    device, dtype, changes = placement(m, device, dtype, tensor)
+    if not changes:
+        return func(tensor, *args, **kwargs)
+    m.note("torch.Tensor.to", changes)
+    return func(tensor, device, dtype, *flags, **options)
+
+
+def _cuda(m: Migration, func: Any, tensor: Tensor, /, device: Any = None, non_blocking: bool = False, **kw: Any) -> Any:
+    device, dtype, changes = placement(m, "cuda" if device is None else device, None, tensor)
+    m.note("torch.Tensor.cuda", changes)
+    return tensor.to(device, dtype, non_blocking, **kw)
+
+
+def _cast(name: str, dtype: torch.dtype) -> Callable[..., Tensor]:
+    def cast(m: Migration, func: Any, tensor: Tensor, /, **kwargs: Any) -> Tensor:
+        _, used, changes = placement(m, None, dtype, tensor)
+        if not changes:
+            return func(tensor, **kwargs)
+        m.note(f"torch.Tensor.{name}", changes)
+        return tensor.to(used, **kwargs)
+
+    return cast
+
+
+def _parse_type(kind: Any) -> tuple[str | None, Any]:
+    """The device type and dtype of `torch.cuda.FloatTensor`, of its name, or of a dtype."""
+    if isinstance(kind, torch.dtype):
+        return None, kind
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    home, _, name = name.rpartition(".")
+    if name not in TENSOR_TYPES or home not in ("torch", "torch.cuda", "torch.hpu"):
+        return None, None
+    return "cpu" if home == "torch" else "cuda", TENSOR_TYPES[name]
+
+
+def _type(m: Migration, func: Any, tensor: Tensor, /, dtype: Any = None, non_blocking: bool = False, **kw: Any) -> Any:
+    if dtype is None:
+        if not m.is_target(tensor.device) or tensor.dtype not in _TYPE_NAMES or tensor.layout != torch.strided:
+            return func(tensor)
+        m.note("torch.Tensor.type")
+        return f"torch.cuda.{_TYPE_NAMES[tensor.dtype]}"
+    device, used, changes = placement(m, *_parse_type(dtype), tensor)
+    if not changes:
+        return func(tensor, dtype, non_blocking, **kw)
+    m.note("torch.Tensor.type", changes)
+    return tensor.to(device, used, non_blocking, **kw)
+
+
+def _is_cuda(m: Migration, func: Any, tensor: Tensor, /) -> bool:
+    if not m.is_target(tensor.device):
+        return func(tensor)
+    m.note("torch.Tensor.is_cuda")
+    return True
+
+
+def _numpy(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if tensor.dtype == torch.bfloat16 == m.substitute(torch.float16):
+        m.note("torch.Tensor.numpy")
+        tensor = tensor.to(torch.float16)
+    return func(tensor, *args, **kwargs)
+
+
+def _pin_memory(m: Migration, func: Any, tensor: Tensor, /, device: Any = None) -> Tensor:
+    m.note("torch.Tensor.pin_memory")
+    return func(tensor) if m.target.pins_memory else tensor
+
+
+def _device(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> torch.device:
+    asked = args[0] if len(args) == 1 and isinstance(args[0], int) and args[0] >= 0 else func(*args, **kwargs)
+    used = m.translate(asked)
+    if used is None:
+        return func(*args, **kwargs)
+    m.note("torch.device", arrow(asked, used))
+    return used
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    Tensor.to: _to,
+    Tensor.cuda: _cuda,
+    Tensor.half: _cast("half", torch.float16),
+    Tensor.bfloat16: _cast("bfloat16", torch.bfloat16),
+    Tensor.double: _cast("double", torch.float64),
+    Tensor.type: _type,
+    Tensor.is_cuda.__get__: _is_cuda,  # type: ignore[attr-defined]
+    Tensor.numpy: _numpy,
+    Tensor.__array__: _numpy,
+    Tensor.pin_memory: _pin_memory,
+    torch.device: _device,
+}
+# A layer that asks these is choosing a kernel, and needs the truth.
+_QUESTIONS = {Tensor.is_cuda.__get__, torch.device}  # type: ignore[attr-defined]
+
+
+@provides(*(f"torch.cuda.{name}" for name in TENSOR_TYPES))
+def _typed_constructor(call: str, _: Migration) -> type:
+    name = call.rpartition(".")[2]
+    dtype = TENSOR_TYPES[name]
+
+    def build(*args: Any, device: Any = None) -> Tensor:
+        m = current()
+        m.note(call)
+        used = m.substitute(dtype) or dtype
+        if len(args) == 1 and isinstance(args[0], Tensor):
+            return args[0].to(m.device(device), used)
+        return getattr(torch, name)(*args).to(m.device(device), used)
+
+    def recognise(value: Any) -> bool:
+        m = current()
+        return isinstance(value, Tensor) and m.is_target(value.device) and value.dtype == (m.substitute(dtype) or dtype)
+
+    made: Any = stand_in_class(call, build, recognise)
+    made.dtype, made.is_cuda = dtype, True
+    return made
+
+
+@wraps("torch.range")
+def _range(m: Migration, call: str, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return _factory(m, original, *args, **kwargs)  # The one factory that no mode sees.
+
+
+@wraps("torch.set_default_device")
+def _set_default_device(m: Migration, call: str, original: Any, device: Any) -> None:
+    used, _, changes = placement(m, device, None)
+    if changes:
+        m.note(call, changes)
+    original(used)
+
+
+@wraps("torch.set_default_dtype")
+def _set_default_dtype(m: Migration, call: str, original: Any, d: Any) -> None:
+    _, used, changes = placement(m, None, d)
+    if changes:
+        m.note(call, changes)
+    original(used)
+
+
+@wraps("torch.set_default_tensor_type")
+def _set_default_tensor_type(m: Migration, call: str, original: Any, t: Any) -> None:
+    asked, dtype = _parse_type(t)
+    if asked is None:
+        return original(t)
+    device, dtype, changes = placement(m, asked, dtype)
+    if changes:
+        m.note(call, changes)
+    torch.set_default_dtype(dtype)
+    torch.set_default_device(device if asked == "cuda" else None)
+
+
+@replaces("torch.Tensor.record_stream")
+def _record_stream(m: Migration, tensor: Tensor, stream: Any) -> None:
+    torch._C.TensorBase.record_stream(tensor, stream)
