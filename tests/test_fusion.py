@@ -102,6 +102,7 @@ LEFT_ALONE = {
     "differentiable": lambda: Adam([weight(2)], differentiable=True),
     "tensor betas": lambda: Adam([weight(2)], betas=(torch.tensor(0.9), torch.tensor(0.99))),
     "listed twice": twice,
+    "lazy": lambda: Adam(torch.nn.LazyLinear(2).parameters()),
 }
 
 

@@ -1,6 +1,8 @@
+from pathlib import Path
+
 import pytest
 
-from tests.accelerators.substitution import PRECISIONS, Awkward, assert_matches_unfused, assert_resumes, fit
+from tests.accelerators.substitution import PRECISIONS, Awkward, assert_matches_unfused, assert_resumes, fit, run_python
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -27,3 +29,25 @@ def test_sgd_is_not_fused():
 def test_resume_between_fused_and_unfused(first, second):
     arguments = [{"accelerator": "cpu", "fused_optimizers": fused} for fused in (first, second)]
     assert_resumes(*arguments, "AdamW", atol=0 if first == second else 2e-6)
+
+
+SHARDED = """
+import torch
+from tests.accelerators.substitution import Awkward, fit, weights
+
+ends = []
+for fused in (False, True):
+    model = Awkward("AdamW")
+    trainer = fit(model, accelerator="cpu", devices=2, strategy="fsdp", fused_optimizers=fused, max_epochs=2)
+    for group in trainer.optimizers[0].param_groups:
+        assert bool(group["fused"]) is fused and hasattr(group["params"][0], "device_mesh")
+    ends.append(weights(model))
+assert (ends[0] - weights(Awkward("AdamW"))).abs().min() > 1e-3
+torch.testing.assert_close(*ends, atol=2e-6, rtol=0)
+"""
+
+
+@pytest.mark.slow
+def test_fused_matches_unfused_on_shards():
+    Path("train.py").write_text(SHARDED)  # The head has one row, so rank 1's shard of it is empty.
+    run_python("train.py")

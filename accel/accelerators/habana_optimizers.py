@@ -57,6 +57,7 @@ def _takes_parameter(stock: Optimizer, parameter: Tensor) -> bool:
         parameter.device.type == "hpu"
         and parameter.dtype in _KERNELS[type(stock)][2]
         and not hasattr(parameter, "device_mesh")
+        and not torch.nn.parameter.is_lazy(parameter)
         and parameter.is_contiguous()
         and (parameter.grad is None or not parameter.grad.is_sparse)
     )

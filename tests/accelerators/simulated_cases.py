@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import accel
-from accel.accelerators import find_usable_cuda_devices, registry
+from accel.accelerators import MPSAccelerator, find_usable_cuda_devices, registry
 from accel.errors import MisconfigurationException
 from accel.fusion import fuse
-from tests.accelerators.substitution import PRECISIONS, assert_matches_unfused, assert_resumes
+from tests.accelerators.substitution import PRECISIONS, Awkward, assert_matches_unfused, assert_resumes, fit, weights
 
 FACTS = {  # What `parse_devices(-1)` gives, the backend, the fastest precision, and the precisions that it lacks.
     "cuda": ([0, 1, 2], "nccl", "bf16-mixed", set()),
@@ -109,6 +109,17 @@ def older_cards(name):
         assert not accelerator.enable_tf32(device)
 
 
+def unknown_backend(name):
+    """With no accelerator class of its own, the device is just a backend that torch knows."""
+    expected, model = Awkward("AdamW"), Awkward("AdamW")
+    fit(expected, accelerator="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(registry._registered, name, MPSAccelerator)
+        plan = fit(model).plan
+    assert (plan.accelerator, plan.devices) == ("simmps", ("simmps:0",))
+    torch.testing.assert_close(weights(model), weights(expected), atol=2e-6, rtol=0)
+
+
 def chosen_cards(name):
     accelerator = registry.resolve(name)
     assert accelerator.get_parallel_devices([2, 1]) == [torch.device("hpu")] * 2
@@ -156,13 +167,19 @@ def habana_leftovers(name):
         assert used == f"Fused{cls.__name__}"
         torch.testing.assert_close(actual, run(cls, lambda stock: stock)[0], atol=3e-5, rtol=0)
     weight = torch.ones(1, device=device, requires_grad=True)
-    for stock in (torch.optim.Adam([weight]), torch.optim.AdamW([weight], amsgrad=True)):
+    lazy = torch.nn.LazyLinear(2, device=device).parameters()
+    for stock in (torch.optim.Adam([weight]), torch.optim.AdamW([weight], amsgrad=True), torch.optim.AdamW(lazy)):
         assert fuse(stock, [], accelerator, device) == (stock, None)
 
 
 def cases(name):
-    own = {"cuda": [usable_devices, older_cards], "xpu": [older_cards], "hpu": [chosen_cards, habana_leftovers]}
-    found = {check.__name__: check for check in (detection, facts, stats, *own.get(name, []))}
+    own = {
+        "cuda": [usable_devices, older_cards],
+        "xpu": [older_cards],
+        "hpu": [chosen_cards, habana_leftovers],
+        "mps": [unknown_backend],
+    }
+    found = {check.__name__: check for check in (detection, facts, stats, *own[name])}
     for optimizer in ("AdamW", "SGD" if name == "hpu" else "Adam"):
         found[f"resume {optimizer}"] = partial(resume, optimizer=optimizer)
         for precision in PRECISIONS:

@@ -1,5 +1,10 @@
 """One awkward run for comparing a substituted optimizer with the stock one, through the Trainer, on any device."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -32,12 +37,10 @@ class Awkward(accel.Module):
         self.late.requires_grad_(batch_idx >= 4)
 
     def training_step(self, batch, batch_idx):
-        if batch_idx == 0:
-            return None
         loss = (self.head(self.late(batch[0]).sigmoid()).float() - 3).square().mean()
         if self.trainer.plan.loss_scaling:
-            return loss * (1e4 if batch_idx == 1 else 0.1)
-        return loss
+            loss = loss * (1e4 if batch_idx == 1 else 0.1)
+        return {"loss": loss, "weight": int(batch_idx > 0)}
 
     def configure_optimizers(self):
         groups = [
@@ -64,7 +67,14 @@ def fit(model, ckpt_path=None, **arguments):
 
 
 def weights(model):
-    return torch.cat([parameter.detach().cpu().double().flatten() for parameter in model.parameters()])
+    whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+    return torch.cat([parameter.detach().cpu().double().flatten() for parameter in whole])
+
+
+def run_python(*arguments):
+    """Run Python where it can import these helpers."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    subprocess.run([sys.executable, *arguments], env=os.environ | {"PYTHONPATH": path}, check=True)
 
 
 def assert_matches_unfused(accelerator, precision, optimizer, **options):

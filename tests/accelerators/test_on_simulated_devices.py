@@ -1,9 +1,6 @@
 """The production CUDA, XPU, HPU and MPS classes, and their optimizers, on simulated devices."""
 
 import json
-import os
-import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +8,7 @@ import pytest
 from torch.utils import backend_registration
 
 from tests.accelerators import simulated_cases
+from tests.accelerators.substitution import run_python
 
 pytestmark = [
     pytest.mark.slow,
@@ -23,11 +21,7 @@ pytestmark = [
 
 @cache
 def failures(name):
-    root = str(Path(__file__).parents[2])
-    path = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
-    subprocess.run(
-        [sys.executable, "-m", simulated_cases.__name__, name], env=os.environ | {"PYTHONPATH": path}, check=True
-    )
+    run_python("-m", simulated_cases.__name__, name)
     return json.loads(Path("failures.json").read_text())
 
 

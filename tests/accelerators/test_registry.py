@@ -9,7 +9,9 @@ import torch
 
 from accel import accelerators
 from accel.accelerators import Accelerator, CPUAccelerator, find_usable_cuda_devices, register, registry
+from accel.callbacks import DeviceStatsMonitor
 from accel.errors import MisconfigurationException
+from tests.accelerators.substitution import Awkward, fit, weights
 
 BUILT_IN = ["cpu", "cuda", "mps", "xla", "hpu", "xpu"]
 cpu_only = pytest.mark.skipif(
@@ -132,6 +134,16 @@ def test_registering_gives_a_name_and_a_place_in_auto():
     assert type(registry.resolve("mine")) is type(registry.resolve("auto")) is cls
     assert cls.name() == "mine"
     assert (row("mine")["count"], row("mine")["devices"][0]["memory_total"]) == (2, None)
+
+
+def test_six_methods_are_enough_to_train():
+    register("mine", six_methods())
+    expected = Awkward("AdamW")
+    fit(expected, accelerator="cpu", fused_optimizers=False)
+    for accelerator in ("mine", six_methods()()):
+        model = Awkward("AdamW")
+        fit(model, accelerator=accelerator, precision="auto", callbacks=[DeviceStatsMonitor()], logger=True)
+        assert torch.equal(weights(model), weights(expected))
 
 
 def test_auto_goes_by_priority_and_a_simulation_goes_first():
