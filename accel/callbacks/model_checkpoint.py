@@ -107,6 +107,8 @@ class ModelCheckpoint(Checkpoint):
                 self.format_checkpoint_name({})
             except ValueError as error:
                 problem = f"`filename` {self.filename!r} is not a template such as '{{epoch}}-{{loss:.2f}}': {error}."
+        if self.filename and re.search("[{}]", _FIELD.sub("", self.filename)):
+            problem = f"`filename` {self.filename!r} has a brace that is not part of a field such as '{{epoch}}'."
         if problem:
             raise MisconfigurationException(f"ModelCheckpoint: {problem}")
 
@@ -168,6 +170,9 @@ class ModelCheckpoint(Checkpoint):
             self._waits_for_validation = self.monitor not in metrics or validates_now
         if not self._waits_for_validation:
             self._save(trainer, metrics)
+        elif self.save_last is True and not trainer.is_last_batch:  # It needs no score, and guards against a crash.
+            self._save(trainer, metrics, ranked=False)
+            self._handled_step = 0
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":

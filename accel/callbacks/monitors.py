@@ -42,15 +42,18 @@ class LearningRateMonitor(Callback):
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         if self.logging_interval != "step":
             self._log(trainer, "epoch")
+            trainer._metrics.write_row(trainer._progress.rounds_stepped)  # Under the first step that uses the rates.
 
     def on_train_batch_start(self, trainer: "Trainer", pl_module: "Module", batch: Any, batch_idx: int) -> None:
         if trainer._is_logging_step and self.logging_interval != "epoch":
             self._log(trainer, "step")
 
     def _log(self, trainer: "Trainer", interval: str) -> None:
-        values = {}
+        values, every = {}, trainer.log_every_n_steps
+        step_is_logged = every and (trainer._progress.rounds_stepped + 1) % every == 0
         for name, group, stepped_by in _named_groups(trainer):
-            if self.logging_interval is None and stepped_by not in (None, interval):
+            # Without a scheduler, a rate is logged both ways, but not twice for one step.
+            if (self.logging_interval or stepped_by or ("step" if step_is_logged else "epoch")) != interval:
                 continue
             values[name] = float(group["lr"])
             self.lrs[name].append(values[name])
@@ -68,9 +71,11 @@ def _named_groups(trainer: "Trainer") -> Iterator[tuple[str, dict[str, Any], str
     sources = [(c.scheduler.optimizer, c.name, c.interval) for c in trainer.lr_scheduler_configs]
     sources += [(o, None, None) for o in trainer.optimizers if not any(o is source[0] for source in sources)]
     seen: Counter[str] = Counter()
+    # Where a vendor's class stands in for the user's optimizer, the curve keeps the user's name.
+    requested = {change.used: change.requested for change in trainer.plan.changes}
     for optimizer, name, interval in sources:
-        # A vendor's FusedAdamW stands in for the user's AdamW, and the curve keeps its name on every device.
-        name = name or f"lr-{type(optimizer).__name__}"
+        kind = type(optimizer).__name__
+        name = name or f"lr-{requested.get(kind, kind)}"
         seen[name] += 1
         if seen[name] > 1:
             name += f"-{seen[name] - 1}"

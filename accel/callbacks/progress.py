@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks.base import Callback
@@ -67,11 +67,13 @@ class Task:
     done: int = 0
     metrics: str = ""
     first: int = 0
-    started: float = field(default_factory=time.monotonic)
+    started: float = 0.0
+    ended: float | None = None
+    paused: float = 0.0
 
     def status(self) -> str:
-        elapsed = max(time.monotonic() - self.started, 1e-9)
-        rate = (self.done - self.first) / elapsed
+        elapsed = (self.ended or time.monotonic()) - self.started
+        rate = (self.done - self.first) / max(elapsed - self.paused, 1e-9)
         parts = [f"{self.done}/{self.total:.0f}" if math.isfinite(self.total) else f"{self.done}", _clock(elapsed)]
         if rate:
             parts.append(f"{rate:.1f} it/s" if rate >= 1 else f"{1 / rate:.1f} s/it")
@@ -102,6 +104,7 @@ class RichProgressBar(ProgressBar):
         self._bars: LiveBars | None = None
         self._train: Task | None = None
         self._evaluation: Task | None = None
+        self._epoch_started = 0.0
         self._next_draw = self._next_reading = math.inf
 
     @property
@@ -116,15 +119,17 @@ class RichProgressBar(ProgressBar):
         self._is_enabled = True
 
     def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
-        self._train = None
+        self._train, self._epoch_started = None, time.monotonic()
 
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "Module") -> None:
-        self._begin_epoch(trainer, 0)
+        self._report_epoch(trainer, pl_module, keep=self._leave or not self._bars)
+        self._epoch_started = time.monotonic()
+        self._begin_epoch(trainer, first=0, done=0)
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "Module", outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        task = self._train or self._begin_epoch(trainer, batch_idx + 1)  # A resumed epoch has no start.
+        task = self._train or self._begin_epoch(trainer, batch_idx, batch_idx + 1)  # A resumed epoch has no start.
         task.done = batch_idx + 1
         now = time.monotonic()
         # Reading a metric waits for the device. On a logging step, the loggers do that anyway.
@@ -135,16 +140,12 @@ class RichProgressBar(ProgressBar):
             self._draw()
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
-        if self._train and self._is_enabled:
-            self._train.metrics = self._read_metrics(trainer, pl_module)
-            if self._leave or not self._bars:
-                _write(str(self._train))
+        if self._train:  # Its line waits for what the module logs in its own hook, which comes after this one.
+            self._train.ended = time.monotonic()
 
     def on_train_end(self, trainer: "Trainer", pl_module: "Module") -> None:
-        last, was_live = self._train, self._bars is not None
+        self._report_epoch(trainer, pl_module, keep=True)
         self._close()
-        if last and was_live and not self._leave:
-            _write(str(last))
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         if trainer.sanity_checking:
@@ -166,7 +167,9 @@ class RichProgressBar(ProgressBar):
 
     def _on_evaluation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         task, self._evaluation = self._evaluation, None
-        if self._train:
+        if self._train and task:
+            self._train.paused += time.monotonic() - task.started
+            self._train.ended = None
             if self._is_enabled:
                 self._train.metrics = self._read_metrics(trainer, pl_module)
             return
@@ -183,20 +186,28 @@ class RichProgressBar(ProgressBar):
     def teardown(self, trainer: "Trainer", pl_module: "Module", stage: str) -> None:
         self._close()
 
-    def _begin_epoch(self, trainer: "Trainer", done: int) -> Task:
+    def _report_epoch(self, trainer: "Trainer", pl_module: "Module", keep: bool) -> None:
+        if self._train and self._is_enabled:
+            self._train.metrics = self._read_metrics(trainer, pl_module)
+            if keep:
+                _write(str(self._train))
+
+    def _begin_epoch(self, trainer: "Trainer", first: int, done: int) -> Task:
         total = trainer.num_training_batches
         if trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization:
             window = trainer.accumulate_grad_batches
             total = min(total, done - done % window + (trainer.max_steps - trainer.global_step) * window)
         last = f"/{trainer.max_epochs - 1}" if (trainer.max_epochs or 0) > 0 else ""
         metrics = self._train.metrics if self._train else ""
-        self._train = Task(f"Epoch {trainer.current_epoch}{last}", total, done, metrics, first=done)
+        self._train = Task(f"Epoch {trainer.current_epoch}{last}", total, done, metrics, first, self._epoch_started)
         self._open()
         return self._train
 
     def _begin_evaluation(self, title: str, batches: Any) -> None:
-        self._evaluation = Task(title, _total(batches))
-        if not self._train:
+        self._evaluation = Task(title, _total(batches), started=time.monotonic())
+        if self._train:
+            self._train.ended = self._evaluation.started  # Its clock stands still meanwhile.
+        else:
             self._open()
 
     def _open(self) -> None:

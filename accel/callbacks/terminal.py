@@ -23,7 +23,9 @@ class LiveBars:
     @classmethod
     def start(cls, console_options: dict[str, Any]) -> "LiveBars | None":
         """None where the terminal cannot redraw a line."""
-        console = Console(**{"stderr": True, **console_options})
+        # Whatever is printed during a run passes through this console, and must come out as it went in.
+        verbatim = {"soft_wrap": True, "markup": False, "emoji": False, "highlight": False}
+        console = Console(**{"stderr": True, **verbatim, **console_options})
         return cls(console) if console.is_terminal and not console.is_dumb_terminal else None
 
     def draw(self, tasks: "list[Task]") -> None:
@@ -33,7 +35,8 @@ class LiveBars:
             bar = ProgressBar(total, task.done, width=max(self._live.console.width // 5, 5))
             # As Text, a name such as "loss[train]" is not read as markup.
             grid.add_row(Text(task.title, "bold"), bar, Text(task.status(), no_wrap=True))
-        self._live.update(Group(grid, *(Text(task.metrics, "cyan") for task in tasks if task.metrics)), refresh=True)
+        metrics = (Text(task.metrics, "cyan", no_wrap=False, overflow="fold") for task in tasks if task.metrics)
+        self._live.update(Group(grid, *metrics), refresh=True)
 
     def stop(self) -> None:
         self._live.stop()

@@ -98,7 +98,11 @@ class ThroughputMonitor(Callback):
 
     on_validation_start = on_test_start = on_predict_start = _on_evaluation_start
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end
-    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _on_evaluation_epoch_end
+    on_validation_epoch_end = on_test_epoch_end = _on_evaluation_epoch_end
+
+    def on_predict_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
+        self._log(self._evaluation, trainer, "predict")
+        trainer._metrics.write_row(trainer._log_step)  # Prediction has no row of its own.
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         self._train.since = time.perf_counter()

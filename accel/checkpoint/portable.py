@@ -236,9 +236,11 @@ def _without_interpolation(value: Any) -> Any:
 
 def loaded_subclasses(base: type) -> Iterator[type]:
     """Every class below `base` that this process has already defined."""
-    seen, waiting = set(), [base]
+    seen: set[int] = set()
+    waiting = [base]
     while waiting:
-        for cls in reversed(type.__subclasses__(waiting.pop())):
+        below: list[type] = type.__subclasses__(waiting.pop())
+        for cls in reversed(below):  # The latest first: a notebook defines a class again with each run of its cell.
             if id(cls) not in seen:
                 seen.add(id(cls))
                 waiting.append(cls)

@@ -120,7 +120,8 @@ class MetricsFile:
         """Keeps the first `rows` rows, up to `last_step`, of a file that is already there. Sets the others aside."""
         if not self._path.exists():
             return
-        kept, dropped = [], []
+        kept: list[Row] = []
+        dropped: list[Row] = []
         with _open_csv(self._path) as file:
             text = file.read()
         reader = csv.DictReader(io.StringIO(text, newline=""))

@@ -113,5 +113,6 @@ class FolderLogger(Logger):
             import yaml
 
             text = yaml.safe_dump(self._hparams, allow_unicode=True, sort_keys=False)
+        os.makedirs(self.log_dir, exist_ok=True)
         with replacing(Path(self.log_dir, "hparams.yaml"), "w", durable=False, encoding="utf-8") as file:
             file.write(text)
