@@ -1,15 +1,16 @@
 """Runs someone's model on the CPU and hands it back untouched."""
 
-import random
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+
+from accel.errors import MisconfigurationException
+from accel.randomness import get_host_state, set_host_state
 
 
 @contextmanager
@@ -19,19 +20,22 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     A deepcopy would fail on a model that holds a lock or uses `weight_norm`, and closures in the copy would still
     reach the original.
     """
+    if not isinstance(model, nn.Module):
+        raise MisconfigurationException(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise MisconfigurationException("TorchScript hides its operators. Pass the model as it was before torch.jit.")
     with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.callback(set_host_state, get_host_state())
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.inference_mode(False))
         _swap_tensors(model, {}, undo)
+        model.cpu()  # For `Module.device`.
         yield
 
 
 def _swap_tensors(value: Any, seen: dict[int, Any], undo: ExitStack) -> Any:
-    """What stands in for `value`. Modules and containers stand for themselves, and get their contents back on `undo`."""
+    """What stands in for `value`. Modules and containers stay, and get their contents back on `undo`."""
     if id(value) in seen:  # Tied weights stay tied.
         return seen[id(value)]
     if isinstance(value, Tensor):

@@ -114,7 +114,7 @@ def _is_in_place(op: str, kwargs: dict[str, Any]) -> bool:
 
 
 def _compute_dtype(op: str, args: tuple, operands: list[Tensor], output: Tensor | None) -> torch.dtype:
-    """Mostly the result's dtype, which autocast and promotion have decided and in which masks and indices have no say."""
+    """Mostly the result's dtype, which autocast and promotion decide, and masks and indices do not."""
     if op in _COMPARISONS and len(args) > 1 and isinstance(args[1], (Tensor, int, float)):
         return torch.result_type(args[0], args[1])
     if output is None:

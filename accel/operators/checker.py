@@ -1,16 +1,26 @@
 """`check`: one step of a model on the CPU, under a Watcher."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import nn
 
+from accel.accelerators import CPUAccelerator, HPUAccelerator
+from accel.errors import MisconfigurationException
+from accel.loops.hooks import fitted, overrides
+from accel.module import Module
+from accel.notices import Change
 from accel.operators.borrow import borrowed
+from accel.operators.inputs import cpu_copy, forward_inputs
 from accel.operators.report import Report
 from accel.operators.watch import Watcher
+from accel.optimizers import parse_optimizers
+from accel.plan import _choose_precision
+from accel.precision import Precision, parse_precision
+from accel.trainer import Trainer
 
 
 def check(
@@ -18,17 +28,71 @@ def check(
     example_inputs: Any,
     target: str = "hpu",
     *,
-    precision: str = "32-true",
+    precision: str | int | None = None,
     quantize: str | None = None,
 ) -> Report:
+    """Run `model` once on the CPU, and judge each operator that it calls by the table of `target`.
+
+    For "hpu", an accel Module runs its `training_step` on `example_inputs`, a batch, at the precision that a Trainer
+    would use on a Gaudi card when asked for `precision`. Any other module runs `forward`. For "vgf", every model runs
+    `forward` in evaluation mode, and is judged in its own dtypes or in those of `quantize`: "8x8", "16x8" or "8x4".
+
+    The model's weights, buffers, gradients and modes, the inputs and the random generators are left as they were.
+    """
     watcher = Watcher(target, "cpu", quantize, model)
-    with borrowed(model):
-        inputs = apply_to_collection(example_inputs, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True))
+    changes: list[Change] = []
+    name = parse_precision(precision)
+    if target == "hpu":
+        name = _choose_precision(name, HPUAccelerator(), torch.device("cpu"), changes)
+    elif name != "32-true":
+        raise MisconfigurationException("VGF takes the model in its own dtypes: cast the model, or pass `quantize`.")
+    trains = target == "hpu" and isinstance(model, Module) and overrides(model, "training_step", Module)
+    # Only a Trainer turns float64 weights and batches into float32 for the card.
+    numbers = Precision(name, HPUAccelerator() if trains else CPUAccelerator(), torch.device("cpu"), changes.append)
+
+    with borrowed(model), torch.set_grad_enabled(target == "hpu"):
         if target == "vgf":
             model.eval()
-        with torch.autocast("cpu", torch.bfloat16, precision == "bf16-mixed"), watcher:
-            if isinstance(inputs, Mapping):
-                model(**inputs)
-            else:
-                model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-    return replace(watcher.report(), precision=precision)
+        for module in model.modules():
+            if isinstance(module, Module):
+                vars(module)["log"] = _do_nothing
+        numbers.convert_module(model)
+        batch = numbers.convert_input(cpu_copy(example_inputs))
+        if trains and isinstance(model, Module):
+            step = _training_step(model, batch, numbers)
+        else:
+            args, kwargs = forward_inputs(model, batch)
+            step = partial(model, *args, **kwargs)
+        with numbers.forward_context(), watcher:
+            step()
+    return replace(watcher.report(), precision=name if target == "hpu" else None, changes=tuple(dict.fromkeys(changes)))
+
+
+def _training_step(model: Module, batch: Any, numbers: Precision) -> Callable[[], Any]:
+    """Prepares a borrowed module for a step outside a fit, whose other hooks might write files."""
+    if model._trainer is None:
+        model.trainer = Trainer(accelerator="cpu", devices=1, logger=False)
+    if not model.automatic_optimization:
+        _lend_optimizers(model, numbers)
+    return partial(fitted(model.training_step, 2), batch, 0)
+
+
+def _lend_optimizers(model: Module, numbers: Precision) -> None:
+    """New optimizers over the borrowed weights, for a step that runs its own."""
+    optimizers, configs = parse_optimizers(model.configure_optimizers(), automatic=False)
+    schedulers = [config.scheduler for config in configs]
+
+    def manual_backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        with numbers.outside_forward():
+            loss.backward(*args, **kwargs)
+
+    vars(model).update(
+        optimizers=lambda use_pl_optimizer=True: optimizers[0] if len(optimizers) == 1 else optimizers,
+        lr_schedulers=lambda: schedulers[0] if len(schedulers) == 1 else schedulers or None,
+        manual_backward=manual_backward,
+        clip_gradients=_do_nothing,
+        toggle_optimizer=_do_nothing,
+    )
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None: ...

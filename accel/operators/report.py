@@ -59,15 +59,15 @@ class Report:
         for finding in self.problems:
             groups.setdefault((finding.call, finding.dtype), []).append(finding)
         setting = f" at {self.quantize or self.precision}" if self.quantize or self.precision else ""
-        headline = _counted(len(groups), "problem") if groups else "no problems"
+        headline = counted(len(groups), "problem") if groups else "no problems"
         lines = [f"{VENDORS[self.target]} operator table{setting}: {headline}", *map(str, self.changes)]
         for group in list(groups.values())[:_PROBLEMS_ON_A_SCREEN]:
             lines += _problem_lines(group)
         if len(groups) > _PROBLEMS_ON_A_SCREEN:
             lines.append(f"... and {len(groups) - _PROBLEMS_ON_A_SCREEN} more; the JSON report has them all.")
         supported = [finding for finding in self.findings if finding.verdict == "supported"]
-        operators = _counted(len({finding.op for finding in supported}), "operator")
-        lines.append(f"supported {operators}, {_counted(sum(finding.count for finding in supported), 'call')}")
+        operators = counted(len({finding.op for finding in supported}), "operator")
+        lines.append(f"supported {operators}, {counted(sum(finding.count for finding in supported), 'call')}")
         return "\n".join([*lines, _CAVEATS[self.target]])
 
 
@@ -76,21 +76,21 @@ def _problem_lines(group: list[Finding]) -> list[str]:
     name = first.call.replace("torch.nn.functional", "F").replace("torch.Tensor", "Tensor")
     claim = f"is not listed for {first.dtype}" if first.verdict == "dtype" else f"({first.dtype}) has no row"
     remedy = f": {first.remedy}" if first.remedy else ""
-    calls = _counted(sum(finding.count for finding in group), "call")
-    elsewhere = f" and {_counted(len(group) - 1, 'other place')}" if len(group) > 1 else ""
+    calls = counted(sum(finding.count for finding in group), "call")
+    elsewhere = f" and {counted(len(group) - 1, 'other place')}" if len(group) > 1 else ""
     module = f" in {first.module}" if first.module else ""
     return [
         f"{first.verdict:<9} {name} {claim}{remedy}",
-        f"{'':<9} {calls}{module} at {_short(first.location)}{elsewhere}",
+        f"{'':<9} {calls}{module} at {short_location(first.location)}{elsewhere}",
     ]
 
 
-def _short(location: str) -> str:
+def short_location(location: str) -> str:
     for root in (f"site-packages{os.sep}", os.getcwd() + os.sep):
         if root in location:
             return location.rpartition(root)[2]
     return location
 
 
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -90,7 +90,7 @@ def _user_line(frame: FrameType | None) -> str | None:
         source = f"{frame.f_globals.get('__name__')}."
         if source.startswith("accel.demos.") or not source.startswith(("torch.", "accel.", *_MACHINERY)):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        in_model = in_model or frame.f_code.co_name == "forward"
+        in_model = in_model or frame.f_code.co_name in ("forward", "_call_impl")
         passes_on = frame.f_code.co_name == "__torch_function__" or (
             source.startswith(_GO_BETWEENS) and not source.startswith(_MACHINERY)
         )

@@ -1,0 +1,83 @@
+"""What `check` and `export` share: a config's model and batches on the CPU, set up as for a run that never starts."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stdout
+from typing import Any
+
+from accel.checkpoint.loading import read, with_shards
+from accel.checkpoint.state import restore_model
+from accel.cli.common import config_from
+from accel.config import Config
+from accel.errors import CheckpointError, MisconfigurationException
+from accel.loops.run import _call_everywhere, _call_setup_hooks, _locate
+from accel.notices import notice
+from accel.precision import Precision
+
+# The config may well ask for eight cards that this machine lacks.
+_ON_ONE_CPU = ["trainer.accelerator=cpu", "trainer.devices=1", "trainer.num_nodes=1", "trainer.strategy=auto"]
+_STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
+
+
+class Rehearsal:
+    def __init__(self, config: Config) -> None:
+        config.seed()
+        self.config = config
+        self._trainer = trainer = config.build_trainer()
+        self.model = config.build_model()
+        trainer._attach("predict", self.model, config.build_data(), predict=None)
+        split = next(filter(trainer._data.has, _STAGES), None)
+        if split is None:
+            raise MisconfigurationException(
+                "The config has no data to take a batch from. Add a `data` section, or give the model a "
+                "`train_dataloader`."
+            )
+        self._split = split
+        setattr(trainer, f"limit_{split}_batches", 1.0)
+        trainer._precision = Precision("32-true", trainer.accelerator, trainer.strategy.root_device, trainer._announce)
+        trainer.state.fn = _STAGES[split]
+        trainer.strategy.setup_environment()
+        _call_setup_hooks(trainer)
+
+    def close(self) -> None:
+        self._trainer._data.close()
+        self._trainer.state.fn = _STAGES[self._split]
+        _call_everywhere(self._trainer, "teardown")
+
+    def load(self, checkpoint: str) -> None:
+        self._trainer.state.fn = "predict"  # Only the weights are wanted.
+        path = _locate(self._trainer, "last" if checkpoint.lower() == "last" else os.path.expanduser(checkpoint))
+        if not os.path.exists(path):
+            raise MisconfigurationException(
+                f"{path} does not exist. Give a checkpoint's path, or `last` for the newest."
+            )
+        notice(f"Loading {path}")
+        contents = with_shards(read(path, None), path, {})
+        try:
+            restore_model(self._trainer, contents)
+        except (RuntimeError, KeyError) as error:
+            raise CheckpointError(
+                f"{path} does not fit the config's model. Use the config of the run that saved it. {error}"
+            ) from error
+
+    def batches(self, count: int) -> list[Any]:
+        """The first batches of the training data, or of the first split that there is."""
+        batches = []
+        transfer = self._trainer._data.transfer()
+        for stream in self._trainer._data.streams(self._split)[:1]:
+            stream.source.begin(0)
+            with closing(stream.batches(most=count)) as rounds:
+                batches = [transfer(each.batch, 0) for each in rounds]
+        if not batches:
+            raise MisconfigurationException(f"The config's {self._split}_dataloader gives no batch.")
+        return batches
+
+
+@contextmanager
+def rehearse(args: argparse.Namespace, *overrides: str) -> Iterator[Rehearsal]:
+    with redirect_stdout(sys.stderr):  # What the user's own code prints must not spoil the report.
+        config = config_from(argparse.Namespace(configs=[*args.configs, *_ON_ONE_CPU, *overrides]))
+        with config.migration(), closing(Rehearsal(config)) as rehearsal:
+            yield rehearsal

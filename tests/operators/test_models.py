@@ -1,0 +1,46 @@
+"""Well-known models show the findings that docs/operators.md lists, and no others."""
+
+import pytest
+import torch
+from torch import nn
+
+from accel.operators import check
+
+
+def problems(model, example, target, **options):
+    report = check(model, example, target, **options)
+    assert len(report.findings) > len(report.problems)
+    return {f"{finding.op} {finding.dtype} {finding.verdict}" for finding in report.problems}
+
+
+def test_mlp():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 2))
+    for precision in ("32-true", "bf16-mixed", "bf16-true"):
+        assert problems(model, torch.ones(2, 4), "hpu", precision=precision) == set()
+    for quantize in (None, "8x8", "8x4"):
+        assert problems(model, torch.ones(2, 4), "vgf", quantize=quantize) == set()
+
+
+@pytest.mark.slow
+def test_resnet_50():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model, images = ResNetForImageClassification(ResNetConfig()), torch.ones(2, 3, 32, 32)
+    assert problems(model, images, "hpu") == set()
+    assert problems(model, images, "hpu", precision="bf16-mixed") == set()
+    assert problems(model, images, "vgf") == {"flatten fp32 unlisted"}
+
+
+@pytest.mark.slow
+def test_distilgpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model, tokens = GPT2LMHeadModel(GPT2Config(n_layer=6)), torch.arange(8)[None]
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    always = {"view int64 dtype", "pad int64 dtype", "sum bool dtype", "is_nonzero bool dtype"}
+    assert problems(model, batch, "hpu") == {*always, "scaled_dot_product_attention fp32 unlisted"}
+    assert problems(model, batch, "hpu", precision="bf16-mixed") == {
+        *always,
+        "scaled_dot_product_attention bf16 unlisted",
+        "view bf16 dtype",
+    }
