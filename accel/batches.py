@@ -1,36 +1,54 @@
 """Work on the tensors inside a batch, however it is nested."""
 
+import copy
 import zlib
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 
-class _HasTo(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return callable(getattr(instance, "to", None))
-
-
-class _Movable(metaclass=_HasTo):
-    """Tensors, and batch classes that move themselves, such as `PackedSequence`."""
+def _apply(batch: Any, wanted: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
+    """Not lightning-utilities' `apply_to_collection`, which passes over frozen dataclasses and deep-copies others."""
+    if wanted(batch):
+        return function(batch)
+    if isinstance(batch, (list, tuple)):
+        items = [_apply(item, wanted, function) for item in batch]
+        if type(batch) is not list and all(new is old for new, old in zip(items, batch, strict=True)):
+            return batch
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        twin: Any = copy.copy(batch) if isinstance(batch, (dict, UserDict)) else {}
+        for key, item in batch.items():
+            twin[key] = _apply(item, wanted, function)
+        return twin
+    if is_dataclass(batch) and not isinstance(batch, type):
+        twin = copy.copy(batch)
+        for field in fields(batch):
+            object.__setattr__(twin, field.name, _apply(getattr(batch, field.name, None), wanted, function))
+        return twin
+    return batch
 
 
 def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
-    return apply_to_collection(batch, Tensor, function, allow_frozen=True)
+    return _apply(batch, torch.is_tensor, function)
 
 
 def move_batch(batch: Any, device: torch.device, move_tensor: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Move the tensors, and the objects that move themselves, such as a `PackedSequence`."""
+
     def move(item: Any) -> Any:
         moved = move_tensor(item) if move_tensor and isinstance(item, Tensor) else item.to(device)
         return item if moved is None else moved  # Some classes move in place.
 
-    if type(batch) in (list, tuple) and all(type(item) is Tensor for item in batch):
-        return type(batch)(map(move, batch))  # The usual batch, without the cost of a general walk.
-    return apply_to_collection(batch, _Movable, move, allow_frozen=True)
+    return _apply(batch, _is_movable, move)
+
+
+def _is_movable(item: Any) -> bool:
+    return callable(getattr(type(item), "to", None))
 
 
 def leaves(batch: Any) -> Iterator[Any]:

@@ -8,8 +8,6 @@ from dataclasses import fields, is_dataclass
 from types import FrameType
 from typing import Any, TypeVar
 
-import torch
-
 from accel.errors import MisconfigurationException, did_you_mean
 
 T = TypeVar("T")
@@ -75,7 +73,7 @@ class HyperparametersMixin:
 
 
 def _snapshot(value: Any) -> Any:
-    return copy.copy(value) if not isinstance(value, torch.nn.Module) and isinstance(value, (list, dict)) else value
+    return copy.copy(value) if isinstance(value, (list, dict)) else value
 
 
 def _constructor_arguments(instance: object, frame: FrameType | None) -> dict[str, Any]:
@@ -95,7 +93,9 @@ def _constructor_arguments(instance: object, frame: FrameType | None) -> dict[st
 def instantiate(cls: type[T], saved: Mapping[str, Any], argument: str | None, overrides: dict[str, Any]) -> T:
     """Call `cls` with saved hyperparameters. `argument` names the one argument that held them all, if any did."""
     parameters = inspect.signature(cls).parameters
-    values = {argument: AttributeDict(saved)} if argument in parameters and argument != "kwargs" else dict(saved)
+    values = dict(saved)
+    if argument and argument != "kwargs" and argument in parameters:
+        values = {argument: AttributeDict(saved)}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         values = {name: value for name, value in values.items() if name in parameters}
     values.update(overrides)
@@ -106,4 +106,4 @@ def instantiate(cls: type[T], saved: Mapping[str, Any], argument: str | None, ov
             f"The checkpoint has no value for {', '.join(missing)} of {cls.__name__}. Pass it to load_from_checkpoint, "
             "or call self.save_hyperparameters() in __init__."
         )
-    return cls(**values)  # type: ignore[misc]
+    return cls(**values)

@@ -61,7 +61,7 @@ def set_host_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
     kind, keys, *rest = state["numpy"]
-    np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))  # type: ignore[arg-type]
+    np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
 
 
 class PrivateRandomness:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from accel import arguments as check
 from accel.accelerators import Accelerator
+from accel.atomic import local_path
 from accel.callbacks import Callback, Checkpoint
 from accel.checkpoint import state as checkpoints
 from accel.datamodule import DataModule
@@ -124,7 +125,7 @@ class Trainer(TrainerView):
         if self.fast_dev_run:
             self._limit_to(int(self.fast_dev_run))
 
-        self.default_root_dir = os.path.abspath(os.path.expanduser(default_root_dir or "."))
+        self.default_root_dir = os.path.abspath(local_path(default_root_dir or "."))
         self.loggers = check.make_loggers(False if self.fast_dev_run else logger, self.default_root_dir)
         self.enable_autolog_hparams = enable_autolog_hparams
         self.callbacks = check.make_callbacks(
@@ -135,6 +136,7 @@ class Trainer(TrainerView):
             enable_model_summary=enable_model_summary,
         )
         self._profiler = resolve_profiler(profiler)
+        self.profiler = self._profiler or Profiler()
         check.set_determinism(deterministic, benchmark)
         self._inference_mode, self._use_distributed_sampler = inference_mode, use_distributed_sampler
         self._detect_anomaly, self._sync_batchnorm = detect_anomaly, sync_batchnorm

@@ -175,7 +175,7 @@ class TrainerView:
 
     @property
     def estimated_stepping_batches(self) -> Any:
-        """The optimizer steps that `fit` will take, for schedulers that need to know; infinite if nothing limits them."""
+        """The optimizer steps that `fit` will take; infinite if no known number limits them."""
         limit = math.inf if self.max_steps == -1 else self.max_steps
         if self.max_epochs in (None, -1):
             return limit

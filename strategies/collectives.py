@@ -106,7 +106,7 @@ def _common_dtype(what: str, offers: list[_Offer | None]) -> torch.dtype:
     advice = (
         "Only the first dimension may differ."
         if what == "all_cat"
-        else "When the data does not divide evenly, use all_cat, which joins tensors of unequal length, or drop_last=True."
+        else "Where the data does not divide evenly, use all_cat, which joins unequal tensors, or drop_last=True."
     )
     raise on_all_ranks(RankMismatchError(f"{what} got tensors that do not fit together: {seen}. {advice}"))
 
@@ -121,7 +121,7 @@ class _Gather(torch.autograd.Function):
         return torch.stack(rows)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         strategy = context.strategy
         # A padding rank's loss has weight zero, but zero times NaN would reach the others.
         total = torch.zeros_like(gradient) if context.padding else gradient

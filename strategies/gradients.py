@@ -115,7 +115,7 @@ class Reducer:
 
         groups: list[list[Tensor]] = []
         # Backward reaches the last parameters first.
-        for _, alike in groupby(sorted(reversed(parameters), key=kind), key=kind):
+        for _, alike in groupby(sorted(parameters, key=kind)[::-1], key=kind):
             filled = self._bucket_bytes
             for parameter in alike:
                 if filled >= self._bucket_bytes:

@@ -57,20 +57,19 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, owners: Mapping[int, st
             raise CheckpointError(f"Could not write {path}: {causes[0]}. Earlier checkpoints are untouched.") from None
 
     def finish() -> None:
-        if strategy.is_global_zero:
-            write_checkpoint(meta, staging / SHARDED_META)
-            _move_into_place(staging, path)
+        write_checkpoint(meta, staging / SHARDED_META)
+        _move_into_place(staging, path)
 
     try:
         strategy._together("writing shards", write_shards)
-        strategy._together("finishing a checkpoint", finish)
+        strategy._on_rank_zero("finishing a checkpoint", finish)
     finally:
         if strategy.is_global_zero:
             shutil.rmtree(staging, ignore_errors=True)
 
 
 def _move_into_place(staging: Path, path: Path) -> None:
-    """One folder cannot replace another at once, so the old one stays a checkpoint of its own until the new is there."""
+    """One folder cannot replace another at once, so the old one stays a checkpoint until the new is there."""
     previous = path.with_name(f"{path.stem}-previous{path.suffix}")
     if path.exists():
         shutil.rmtree(previous, ignore_errors=True)

@@ -46,9 +46,7 @@ def save(trainer: "Trainer", path: str | os.PathLike[str], weights_only: bool) -
 
         save_sharded(checkpoint, local_path(path), _owners(trainer, checkpoint), strategy)
     else:
-        strategy._together(
-            "writing a checkpoint", lambda: strategy.is_global_zero and write_checkpoint(checkpoint, path)
-        )  # type: ignore[func-returns-value]
+        strategy._on_rank_zero("writing a checkpoint", lambda: write_checkpoint(checkpoint, path))
 
 
 def _model_part(trainer: "Trainer") -> dict[str, Any]:
@@ -94,7 +92,9 @@ def _training_part(trainer: "Trainer") -> dict[str, Any]:
 
 def _owners(trainer: "Trainer", checkpoint: dict[str, Any]) -> dict[int, str]:
     owners = {id(tensor): name for name, tensor in checkpoint["state_dict"].items()}
-    names = {parameter: plain_name(name) for name, parameter in trainer.lightning_module.named_parameters()}
+    names: dict[Any, str] = {
+        parameter: plain_name(name) for name, parameter in trainer.lightning_module.named_parameters()
+    }
     for optimizer in trainer.optimizers:
         for parameter, state in optimizer.state.items():
             owners.update({id(value): names[parameter] for value in state.values() if parameter in names})
@@ -102,10 +102,10 @@ def _owners(trainer: "Trainer", checkpoint: dict[str, Any]) -> dict[int, str]:
 
 
 def resume_logs(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
-    own = checkpoint.get("accel")
-    for logger, (kind, state) in zip(trainer.loggers, own["loggers"] if own else (), strict=False):
-        if type(logger).__name__ == kind:
-            logger.resume(state, own["progress"]["rounds_stepped"])  # type: ignore[index]
+    saved = list(checkpoint.get("accel", {}).get("loggers", ()))
+    for logger in trainer.loggers:
+        match = next((index for index, (kind, _) in enumerate(saved) if kind == type(logger).__name__), None)
+        logger.resume({} if match is None else saved.pop(match)[1], trainer._progress.rounds_stepped)
 
 
 def restore_model(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
@@ -151,9 +151,7 @@ def _lightning_progress(checkpoint: dict[str, Any]) -> Progress:
         if batches.get("is_last_batch"):
             epoch += 1
         else:
-            notice(
-                f"Lightning saved this checkpoint during epoch {epoch}, without its place in the data. It starts over."
-            )
+            notice(f"Lightning saved this in epoch {epoch} without its place in the data: that epoch restarts.")
     return Progress(epoch, step, step, batches.get("total", {}).get("processed", step))
 
 
@@ -162,7 +160,7 @@ def restore_optimizers(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
     found, wanted = (len(states), len(schedules)), (len(trainer.optimizers), len(trainer.lr_scheduler_configs))
     if found != wanted:
         raise CheckpointError(
-            f"{trainer.ckpt_path} has {found[0]} optimizer(s) and {found[1]} scheduler(s), but configure_optimizers gave "
+            f"{trainer.ckpt_path} has {found[0]} optimizer(s) and {found[1]} scheduler(s), but the module has "
             f"{wanted[0]} and {wanted[1]}. To keep only the weights, start a new run with load_from_checkpoint."
         )
     for optimizer, state in zip(trainer.optimizers, states, strict=True):

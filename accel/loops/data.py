@@ -1,6 +1,7 @@
 """A run's data: where each split comes from, and how its batches reach the device."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,7 +26,6 @@ class Data:
         self._given = {split: loader for split, loader in given.items() if loader is not None}
         if earlier is not None and trainer.datamodule is None:
             self._given = earlier._given | self._given
-        self._own_seed = torch.initial_seed()
         self._said_unshuffled = False
         self.loaders: dict[str, Any] = dict(earlier.loaders) if earlier else {}
         self.built: dict[str, list[Stream]] = (
@@ -35,6 +35,12 @@ class Data:
     def _owner(self, hook: str) -> DataHooks | None:
         candidates = (self._trainer.datamodule, self._trainer.lightning_module)
         return next((owner for owner in candidates if owner is not None and overrides(owner, hook, DataHooks)), None)
+
+    @cached_property
+    def _own_seed(self) -> int:
+        """0 if all ranks were seeded alike. It is first asked for before training sets them apart."""
+        seeds = self._trainer.strategy._gather("comparing seeds", torch.initial_seed())
+        return self._trainer.global_rank if len(set(seeds)) > 1 else 0
 
     def has(self, split: str) -> bool:
         return self._given.get(split) is not None or self._owner(f"{split}_dataloader") is not None

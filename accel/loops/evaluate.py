@@ -11,7 +11,7 @@ import torch
 from accel.batches import move_batch
 from accel.loops.hooks import with_loader_index
 from accel.loops.metrics import Book, close
-from accel.loops.steps import padding, prepare_step
+from accel.loops.steps import padding, prepare_step, timed_batches
 from accel.loops.stream import Stream
 
 if TYPE_CHECKING:
@@ -97,20 +97,21 @@ def _run_loader(trainer: "Trainer", phase: str, streams: list[Stream], loader: i
     step = prepare_step(trainer, f"{phase}_step", adapt)
     before = [adapt(hook) for hook in hooks.get(f"on_{phase}_batch_start")]
     after = [adapt(hook, arguments=3) for hook in hooks.get(f"on_{phase}_batch_end")]
-    transfer, profile = trainer._data.transfer(), trainer._profiler
+    transfer = trainer._data.transfer()
     most = trainer.num_sanity_val_steps if trainer.sanity_checking else None
     stream.source.begin(trainer.current_epoch)
     with closing(stream.batches(most=most)) as batches:
-        for index, (batch, samples, present, _, _) in enumerate(batches):
+        for index, (batch, samples, present, _, _) in enumerate(timed_batches(trainer, batches)):
             with nullcontext() if present else padding(trainer):
                 batch = transfer(batch, loader)
                 metrics.enter_batch(book, batch, samples, not present, by_step=False)
                 metrics.loader_suffix = f"/dataloader_idx_{loader}" if len(streams) > 1 else ""
                 for hook in before if present else ():
                     hook(batch, index, loader)
-                with profile.profile("forward") if profile and trainer.state.fn != "fit" else nullcontext():
-                    output = step(batch, index, loader)
+                output = step(batch, index, loader)
                 trainer.accelerator.mark_step()
+            if trainer.state.fn != "fit":
+                trainer.profiler.step()
             if present:
                 for hook in after:
                     hook(output, batch, index, loader)

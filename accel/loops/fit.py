@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from accel.loops.metrics import Book, close
 from accel.loops.optimization import Optimization
 from accel.loops.signals import Signals, catch_signals
 from accel.loops.sources import Round
-from accel.loops.steps import padding
+from accel.loops.steps import padding, timed_batches
 from accel.notices import warn
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class FitLoop:
         asks_again = self._hooks_may_set_flags()
 
         with closing(stream.batches(progress.position, progress.batch_idx)) as batches:
-            for deal in _timed(batches, profiler) if profiler else batches:
+            for deal in timed_batches(trainer, batches):
                 index, progress.is_last_batch = progress.batch_idx, deal.last
                 closing_due = deal.last or optimization.batches_in_window + 1 >= trainer.accumulate_grad_batches
                 every = trainer.log_every_n_steps
@@ -152,8 +152,6 @@ class FitLoop:
                     self._save_and_exit(self._signal)
                 if progress.validation_due:
                     self._validate_on_schedule()
-                elif closed:
-                    optimization.step_schedulers("step", plateau=True)
                 if closed and self._out_of_steps():
                     return
         progress.is_last_batch = True
@@ -185,6 +183,8 @@ class FitLoop:
             metrics.write_row(self.trainer._log_step)
         if logging or (not self.trainer.log_every_n_steps and progress.rounds_stepped % _LOSS_CHECK_INTERVAL == 0):
             self.optimization.watch.check()
+        if not progress.validation_due:
+            self.optimization.step_schedulers("step", plateau=True)
 
     def _skip_rest_of_epoch(self) -> None:
         self.progress.is_last_batch, self.trainer._is_logging_step = True, False
@@ -317,12 +317,3 @@ class FitLoop:
 
     def _done(self) -> bool:
         return self._out_of_steps() or 0 <= (self.trainer.max_epochs or 0) <= self.progress.epoch
-
-
-def _timed(batches: Iterator[Round], profiler: Any) -> Iterator[Round]:
-    while True:
-        with profiler.profile("data"):
-            deal = next(batches, None)
-        if deal is None:
-            return
-        yield deal

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from accel.loops.samplers import Shufflers, is_stateful, set_epoch
 from accel.loops.sources import Round, Source, altered, length_of
 from accel.notices import notice
-from accel.randomness import PrivateRandomness, derive_seed, draw_seed
+from accel.randomness import PrivateRandomness, derive_seed, draw_seed, set_host_state
 from accel.strategies import Strategy
 
 
@@ -54,6 +54,8 @@ class IteratedSource(Source):
         try:
             with self._private:
                 batches: Iterator[Any] = iter(self._loader)
+                if self._asked and self._place:  # Starting an iterator draws a seed, which the stopped run had not.
+                    set_host_state(self._place["rng"])
                 if position and not self._asked:
                     notice(f"Reading {position} batches again to resume. A loader with a state_dict would skip them.")
                     batches = islice(batches, position, None)
@@ -87,7 +89,6 @@ class IteratedSource(Source):
     def restore(self, state: dict[str, Any], epoch: int, under_way: bool) -> None:
         self._order, self._exhausted, self._place = state["order"], state["exhausted"], state["place"]
         reads_on = under_way and not self._exhausted
-        self._shufflers.set_state(self._order["shufflers"] if reads_on else state["shufflers"])
         self._private = PrivateRandomness.from_seed(self._order.get("seed", 0))
         set_epoch(self._loader, epoch)
         if self._keeper is not None and self._place is not None:
@@ -96,6 +97,7 @@ class IteratedSource(Source):
             if not reads_on and isinstance(self._keeper, DataLoader):
                 with self._private:
                     iter(self._keeper)  # Uses the loaded state up, so that the next epoch starts as it would have.
+        self._shufflers.set_state(self._order["shufflers"] if reads_on else state["shufflers"])
 
 
 def _count(collate: Callable[[list[Any]], Any], samples: list[Any]) -> tuple[Any, int]:

@@ -35,7 +35,7 @@ class ManualOptimization(Optimization):
         return {"loss": returned.detach()} if isinstance(returned, Tensor) else {}, True
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Ranks average plainly, with the weights in the loss, so that gradients that are there already stay as they are."""
+        """The weights go into the loss and ranks average plainly, which leaves earlier gradients as they are."""
         ranks, progress = self.strategy.world_size, self.progress
         self._backward_passes += 1
         if self._weight:
@@ -55,8 +55,9 @@ class ManualOptimization(Optimization):
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         def evaluate() -> Any:
             loss = closure() if closure else None
-            is_searched = self.searches and isinstance(loss, Tensor)
-            return self.mean_over_ranks(loss.detach(), self._weight) if is_searched else loss
+            if self.searches and isinstance(loss, Tensor):
+                return self.mean_over_ranks(loss.detach(), self._weight)
+            return loss
 
         def again() -> Any:
             with self.trainer._precision.forward_context():
@@ -67,7 +68,7 @@ class ManualOptimization(Optimization):
             self.strategy._share(f"the step of optimizer {self.optimizers.index(optimizer)}")
             if not self._backward_passes and any(p.grad is not None for p in parameters_of(optimizer)):
                 raise MisconfigurationException(
-                    "These gradients were not averaged over the ranks. Call self.manual_backward(loss), not loss.backward()."
+                    "The ranks have not averaged these gradients. Call self.manual_backward, not loss.backward."
                 )
         with self.trainer._precision.outside_forward():
             result = self.apply_step(optimizer, loss, again if closure else None, options)

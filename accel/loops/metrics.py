@@ -44,7 +44,7 @@ class Series:
         elif self.reduce in ("mean", "sum"):
             self.total = self.total + total
         elif isinstance(total, Tensor):
-            self.total = total.clamp(**{"min" if self.reduce == "max" else "max": self.total})
+            self.total = (torch.clamp_min if self.reduce == "max" else torch.clamp_max)(total, self.total)  # type: ignore[arg-type]
         else:
             self.total = (max if self.reduce == "max" else min)(float(self.total), total)
         self.weight += weight

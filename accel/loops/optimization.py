@@ -20,7 +20,7 @@ from accel.loops.stepping import (
     takes_closure,
     unwrapped,
 )
-from accel.loops.steps import prepare_step
+from accel.loops.steps import prepare_step, timed
 from accel.loops.watch import LossWatch
 from accel.strategies.base import Rows
 
@@ -51,22 +51,12 @@ class Optimization(ABC):
                 "An optimizer that evaluates the loss again, such as LBFGS, works neither with a loss scaler nor with "
                 "FSDP. Use precision='bf16-mixed' or '32-true', and strategy='ddp'."
             )
-        self.training_step = self._timed("forward", prepare_step(trainer, "training_step", lambda s: fitted(s, 2)))
-        self.run_backward = self._timed("backward", self.strategy._backward)
-        self._run_step = self._timed("optimizer", lambda optimizer, options: optimizer.step(**options))
+        self.training_step = prepare_step(trainer, "training_step", lambda step: fitted(step, 2))
+        self.run_backward = timed(trainer, "backward", self.strategy._backward)
+        self._run_step = timed(trainer, "optimizer", lambda optimizer, options: optimizer.step(**options))
         self.before_backward = trainer._hooks.get("on_before_backward")
         self.after_backward = trainer._hooks.get("on_after_backward")
         self._before_step = trainer._hooks.get("on_before_optimizer_step")
-
-    def _timed(self, action: str, work: Callable[..., Any]) -> Callable[..., Any]:
-        if (profiler := self.trainer._profiler) is None:
-            return work
-
-        def timed(*args: Any) -> Any:
-            with profiler.profile(action):
-                return work(*args)
-
-        return timed
 
     @abstractmethod
     def run_batch(self, batch: Any, batch_idx: int, deal: Round) -> tuple[Any, bool]:
@@ -95,7 +85,7 @@ class Optimization(ABC):
     def apply_step(
         self, optimizer: Optimizer, loss: Any, again: Callable[[], Any] | None, options: dict[str, Any]
     ) -> Any:
-        """Step on gradients that are there already. If the optimizer calls its closure twice, `again` makes new ones."""
+        """Step on the gradients that are there. If the optimizer calls its closure twice, `again` makes new ones."""
         self.prepare_gradients(optimizer)
         self.stepped = self.scaler is None or self.scaler.allows_step(optimizer)
         if not self.stepped:

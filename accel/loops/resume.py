@@ -82,9 +82,8 @@ def restore(loop: "FitLoop", saved: dict[str, Any]) -> None:
     (stream,) = trainer._data.streams("train")
     trainer.strategy._together("checking the checkpoint's data", lambda: _check_data(loop, stream, own, len(ranks)))
     if own["data"] and _is_same_kind(own["data"], stream) and (stream.source.dealt or len(ranks) == trainer.world_size):
-        stream.source.restore(own["data"]["state"], loop.progress.epoch, loop.progress.epoch_started)
-    elif loop.progress.epoch_started:  # Past its last batch, so only validation and the epoch's end are left.
-        stream.source.begin(loop.progress.epoch)
+        under_way = loop.progress.epoch_started and not loop.progress.is_last_batch
+        stream.source.restore(own["data"]["state"], loop.progress.epoch, under_way)
     for book, key in ((loop.batch_book, "batch_metrics"), (loop.epoch_book, "epoch_metrics")):
         book.clear()
         book.update(loop.metrics.unpack([share[key] for share in shares]))
@@ -124,6 +123,6 @@ def _check_data(loop: "FitLoop", stream: Stream, own: dict[str, Any], saved_rank
             )
     elif saved["length"] != source.length():
         warn(
-            f"The loader had {saved['length']} batches and now has {source.length()}: this epoch may repeat or skip some."
+            f"The loader had {saved['length']} batches and now has {source.length()}, so some may be repeated or lost."
         )
     progress.batch_idx = math.ceil(progress.position / stream.lanes)

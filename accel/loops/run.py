@@ -73,10 +73,7 @@ def _open_checkpoint(trainer: "Trainer", asked: Location, weights_only: bool | N
     strategy = trainer.strategy
     checkpoint = trainer.ckpt_path = None
     if asked is not None:
-        found = strategy._together(
-            "finding the checkpoint", lambda: strategy.is_global_zero and _locate(trainer, asked)
-        )
-        if path := strategy._from_rank("sharing the checkpoint's name", found):
+        if path := strategy._on_rank_zero("finding the checkpoint", lambda: _locate(trainer, asked)):
             trainer.ckpt_path = str(path)
             checkpoint = strategy._together("reading the checkpoint", lambda: read(path, weights_only))
             notice(f"{'Resuming from' if trainer.state.fn == 'fit' else 'Loading'} {path}")

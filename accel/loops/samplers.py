@@ -57,19 +57,19 @@ class Shufflers:
         owned = [value for owner in (loader, *samplers) for value in getattr(owner, "__dict__", {}).values()]
         kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
         found = [value for value in owned if isinstance(value, kinds)] + list(filter(is_stateful, samplers))
-        self._all = list({id(value): value for value in found}.values())
+        self._all: list[Any] = list({id(value): value for value in found}.values())
 
     def get_state(self) -> list[Any]:
         return [_get_state(shuffler) for shuffler in self._all]
 
     def set_state(self, states: list[Any]) -> None:
         for shuffler, state in zip(self._all, states, strict=False):
-            if isinstance(shuffler, np.random.Generator):
+            if is_stateful(shuffler):
+                shuffler.load_state_dict(copy.deepcopy(state))
+            elif isinstance(shuffler, np.random.Generator):
                 shuffler.bit_generator.state = state
             elif isinstance(shuffler, random.Random):
                 shuffler.setstate(state)
-            elif is_stateful(shuffler):
-                shuffler.load_state_dict(copy.deepcopy(state))
             else:
                 shuffler.set_state(state)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +22,7 @@ def prepare_step(trainer: "Trainer", name: str, adapt: Callable[[Step], Step]) -
     step = adapt(getattr(module, name))
     if trainer._compiler is not None:
         step = _logging_afterwards(trainer, trainer._compiler(step))
-    step = trainer.strategy._wrap_step(step)
+    step = timed(trainer, "forward", trainer.strategy._wrap_step(step))
     if not precision.changes_forward:
         return step
 
@@ -30,6 +31,21 @@ def prepare_step(trainer: "Trainer", name: str, adapt: Callable[[Step], Step]) -
             return step(*args)
 
     return step_in_precision
+
+
+def timed(trainer: "Trainer", action: str, work: Step) -> Step:
+    if (profiler := trainer._profiler) is None:
+        return work
+
+    def timed_work(*args: Any) -> Any:
+        with profiler.profile(action):
+            return work(*args)
+
+    return timed_work
+
+
+def timed_batches(trainer: "Trainer", batches: Iterator[Any]) -> Iterator[Any]:
+    return batches if trainer._profiler is None else iter(timed(trainer, "data", partial(next, batches, None)), None)
 
 
 def _logging_afterwards(trainer: "Trainer", compiled: Step) -> Step:

@@ -42,7 +42,7 @@ class Stream:
             return self._limit
         if rounds == math.inf:
             raise MisconfigurationException(
-                f"{self._limit_name}={self._limit} is a fraction, but the loader has no length. Give a number of batches."
+                f"{self._limit_name}={self._limit} is a fraction, but the loader has no length. Give a count."
             )
         if rounds and int(rounds * self._limit) == 0:
             raise MisconfigurationException(
