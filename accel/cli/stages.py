@@ -90,9 +90,12 @@ def _check_files(config: "Config", args: argparse.Namespace) -> None:
 
 
 def _fit_results(trainer: "Trainer", model: "Module") -> dict[str, Any]:
+    import torch
+
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-    # Every rank takes part, because a sharded model needs them all for a forward pass.
-    report = model.fit_report() if hasattr(model, "fit_report") else {}  # type: ignore[operator]
+    # As a step and on every rank, because a sharded model needs that for a forward pass.
+    with torch.no_grad():
+        report = trainer.strategy._wrap_step(getattr(model.eval(), "fit_report", dict))()
     return {"step": trainer.global_step, "metrics": metrics, "report": report}
 
 

@@ -112,6 +112,7 @@ def test_two_ranks_share_a_drawn_seed_and_report_once(launcher, capsys):
         launcher = [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     two = json.loads(in_new_process("fit", write_project(), "ddp", "--json", launcher=launcher).stdout)
     assert list(Path().resolve().rglob("config*.yaml")) == [Path(two["config"]).resolve()]
+    sys.path.insert(0, "project")
     one = ["trainer.devices=1", "trainer.strategy=auto", "trainer.accumulate_grad_batches=2"]
     torch.testing.assert_close(weights(two), weights(results(capsys, "fit", two["config"], *one)))
 
