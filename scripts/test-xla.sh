@@ -36,4 +36,13 @@ export LD_LIBRARY_PATH="$environment/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 if [ $# -gt 0 ]; then
     exec "$python" -m pytest "$@"
 fi
-"$python" -m pytest -m xla
+# Files are named, because collecting the others would import packages that are not installed here.
+mapfile -t marked < <(grep -rl --include='test_*.py' 'mark\.xla' tests)
+core=(tests/test_*.py tests/{accelerators,callbacks,checkpoint,loops,strategies,testing} tests/loggers/test_csv_logs.py)
+mapfile -t core < <(printf '%s\n' "${core[@]}" | grep -v -e test_lightning_parity -e test_wheel)
+
+status=0
+"$python" -m pytest -n 2 --dist loadfile -m xla "${marked[@]}" || status=1
+"$python" -m pytest -n 2 -m 'not xla and not slow' "${core[@]}" || status=1
+"$python" -m pytest tests/strategies/test_numbers.py || status=1
+exit $status

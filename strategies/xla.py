@@ -39,7 +39,9 @@ class XLAStrategy(Strategy):
         if not isinstance(accelerator, XLAAccelerator):
             return "it drives XLA devices only. Pass accelerator='xla', or strategy='auto'."
         if devices not in (1, total := accelerator.auto_device_count()):
-            return f"it uses one device, or all that one machine has. Pass devices=1 or devices={total}, and num_nodes=1."
+            return (
+                f"it uses one device, or all that one machine has. Pass devices=1 or devices={total}, and num_nodes=1."
+            )
         return None
 
     def _connect(

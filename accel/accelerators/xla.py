@@ -34,7 +34,7 @@ class XLAAccelerator(Accelerator):
     """The devices of the runtime that `PJRT_DEVICE` names; without it, this machine's TPUs."""
 
     _name = "xla"
-    priority = _Priority()  # type: ignore[assignment]
+    priority = _Priority()
     distributed_strategy = "xla"
     supports_fsdp = False
     supports_inference_mode = False

@@ -16,10 +16,10 @@ import torch
 from accel.accelerators import Accelerator, registry
 from accel.errors import MisconfigurationException
 from accel.notices import notice
+from accel.precision import PRECISIONS, dtype_of
+from accel.strategies import registry as strategies
 from accel.testing import probe, ranks
 
-_DTYPES = {"32": torch.float32, "64": torch.float64, "16": torch.float16, "bf16": torch.bfloat16}
-_PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true")
 # In units of `probe.distance`.
 _ROUNDING, _HALF_ROUNDING = 1e-3, 0.25
 
@@ -92,7 +92,10 @@ def _check_parsing(accelerator: Accelerator) -> str:
 def _check_collectives(accelerator: Accelerator) -> str:
     if accelerator.distributed_strategy is None:
         raise _Skipped("it has no distributed strategy")
-    count = max(accelerator.default_device_count(), 2 if _accepts(accelerator, 2) else 1)
+    if strategies.lookup(accelerator.distributed_strategy).single_process:
+        count = accelerator.default_device_count()
+    else:
+        count = 2 if _accepts(accelerator, 2) else 1
     weights = ranks.train_apart(accelerator, count)
     if weights is None:
         raise _Skipped("a new process cannot load it; define its class at the top level of an importable module")
@@ -112,19 +115,15 @@ def _check_stats(accelerator: Accelerator) -> str:
 
 
 def _check_precision(precision: str, accelerator: Accelerator) -> str:
-    try:
-        trainer = probe.trainer(accelerator, precision=precision)
-    except MisconfigurationException as refusal:
-        if precision == "32-true":
-            raise
-        raise _Skipped(str(refusal)) from None
-    model = probe.Probe()
+    trainer = probe.trainer(accelerator, precision=precision)
+    used = trainer.plan.precision
+    dtype = dtype_of(used)
+    optimizer, limit = ("damped AdamW", _HALF_ROUNDING) if dtype.itemsize == 2 else ("AdamW", _ROUNDING)
+    model = probe.Probe(optimizer)
     trainer.fit(model, probe.loader())
-    used = str(trainer.plan.precision)
-    dtype = _DTYPES[used.partition("-")[0]]
     promised = {(trainer.strategy.root_device.type, dtype)}
     _require(model.computed_in == promised, f"{used} computed in {model.computed_in}, not {promised}")
-    _require_near(model.weights(), probe.plain_weights(), _HALF_ROUNDING if dtype.itemsize == 2 else _ROUNDING, "CPU")
+    _require_near(model.weights(), probe.plain_weights(optimizer), limit, "float32 on the CPU")
     return f"computes in {dtype}" if used == precision else f"runs as {used}"
 
 
@@ -186,7 +185,7 @@ CHECKS: dict[str, Callable[[Accelerator], str]] = {
     "parsing": _check_parsing,
     "collectives": _check_collectives,
     "stats": _check_stats,
-    **{f"precision {precision}": partial(_check_precision, precision) for precision in _PRECISIONS},
+    **{f"precision {precision}": partial(_check_precision, precision) for precision in PRECISIONS},
     "agreement": _check_agreement,
     "rng": _check_rng,
     "checkpoint": _check_checkpoint,

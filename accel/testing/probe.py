@@ -1,5 +1,6 @@
 """The small training job that the conformance checks run, and its answer from plain PyTorch on the CPU."""
 
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ from accel.trainer import Trainer
 
 EPOCHS = 4
 _TOKENS, _WIDTH, _SAMPLES, _BATCH = 12, 16, 48, 16
+_OPTIMIZERS = {
+    "SGD": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
+    "AdamW": partial(torch.optim.AdamW, lr=0.02, weight_decay=0.1),
+    # For 16 bits, where the usual eps turns rounding noise in a gradient into a whole step, or is zero.
+    "damped AdamW": partial(torch.optim.AdamW, lr=0.02, weight_decay=0.1, eps=1e-2),
+}
 
 
 class Probe(Module):
@@ -35,10 +42,7 @@ class Probe(Module):
         return nn.functional.cross_entropy(logits, batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.optimizer_name == "SGD":
-            return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
-        # The usual eps is zero in float16, and turns rounding noise in a gradient into a whole step.
-        return torch.optim.AdamW(self.parameters(), lr=0.02, eps=1e-2, weight_decay=0.1)
+        return _OPTIMIZERS[self.optimizer_name](self.parameters())
 
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor.cpu().float() for name, tensor in self.state_dict().items()}
@@ -55,6 +59,7 @@ def trainer(accelerator: Accelerator, **arguments: Any) -> Trainer:
     return Trainer(accelerator=accelerator, **{"devices": 1, "max_epochs": EPOCHS, **quiet, **arguments})
 
 
+@cache
 def plain_weights(optimizer_name: str = "AdamW", batch_size: int = _BATCH) -> dict[str, Tensor]:
     model = Probe(optimizer_name)
     optimizer = model.configure_optimizers()

@@ -1,0 +1,1 @@
+"""Two accelerators and a strategy that plug into accel through entry points."""

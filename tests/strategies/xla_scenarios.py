@@ -1,0 +1,261 @@
+"""Training on the real torch_xla. SPMD is permanent, so each number of devices gets a process that runs them all."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import accel
+from accel.callbacks import DeviceStatsMonitor, ModelCheckpoint
+from accel.errors import MisconfigurationException
+
+BATCH = 4
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+class Net(accel.Module):
+    def __init__(self, dropout=0.0, tied=False):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Dropout(dropout), nn.Linear(6, 6))
+        if tied:
+            self.layers[3].weight = self.layers[0].weight
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.5, generator=generator)
+        self.trained = list(self.parameters())  # References from before the move must stay good.
+        self.seen = set()
+
+    def forward(self, inputs):
+        logits = self.layers(inputs)
+        self.seen.add((logits.device.type, logits.dtype, len(logits)))
+        return logits
+
+    def training_step(self, batch):
+        loss = nn.functional.cross_entropy(self(batch[0]), batch[1])
+        self.log("loss", loss, on_epoch=True, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+    def predict_step(self, batch):
+        return self(batch[0])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.trained, lr=0.013)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def loader(samples=24, batch_size=BATCH, shuffle=False):
+    inputs = torch.randn(samples, 6, generator=torch.Generator().manual_seed(1))
+    return DataLoader(TensorDataset(inputs, inputs.argmax(1)), batch_size=batch_size, shuffle=shuffle)
+
+
+def trainer(devices, **arguments):
+    defaults = {"max_epochs": 2, "enable_checkpointing": False, "logger": False, "enable_model_summary": False}
+    return accel.Trainer(accelerator="xla", devices=devices, **{**defaults, **arguments})
+
+
+def train_plainly(model, data, epochs=2, clip=None):
+    setup = model.configure_optimizers()
+    for _ in range(epochs):
+        for inputs, labels in data:
+            setup["optimizer"].zero_grad()
+            nn.functional.cross_entropy(model(inputs), labels).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            setup["optimizer"].step()
+            setup["lr_scheduler"]["scheduler"].step()
+    return model
+
+
+def assert_same(model, expected, tolerance=1e-5):
+    assert not torch.allclose(expected.layers[0].weight, Net().layers[0].weight, atol=0.01)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=tolerance)
+
+
+@scenario
+def weights_match_the_cpu(devices):
+    model = Net()
+    trainer(devices).fit(model, loader())
+    assert model.seen == {("xla", torch.float32, BATCH * devices)}
+    assert_same(model, train_plainly(Net(), loader(batch_size=BATCH * devices)))
+
+
+@scenario
+def a_ragged_last_batch_matches_the_cpu(devices):
+    for samples in (19, 22, 23):  # On two devices: a batch alone, a round that divides, a round that does not.
+        model = Net()
+        trainer(devices).fit(model, loader(samples))
+        assert_same(model, train_plainly(Net(), loader(samples, BATCH * devices)))
+
+
+@scenario
+def accumulation_and_clipping_match_the_cpu(devices):
+    model = Net()
+    trainer(devices, accumulate_grad_batches=2, gradient_clip_val=0.3).fit(model, loader(23))
+    assert_same(model, train_plainly(Net(), loader(23, 2 * BATCH * devices), clip=0.3))
+
+
+@scenario
+def evaluation_counts_each_sample_once_and_in_order(devices):
+    inputs, labels = loader(23).dataset.tensors
+    expected = Net()(inputs).detach()
+    (metrics,) = trainer(devices).validate(Net(), loader(23), verbose=False)
+    assert metrics["val_loss"] == pytest.approx(nn.functional.cross_entropy(expected, labels).item(), abs=1e-5)
+    torch.testing.assert_close(torch.cat(trainer(devices).predict(Net(), loader(23))), expected)
+
+
+@scenario
+def inputs_and_labels_are_split_between_the_devices(devices):
+    import torch_xla
+
+    shards = []
+
+    class Watching(Net):
+        def training_step(self, batch):
+            if devices > 1:
+                shards.append([[len(part) for part, _ in own] for own in torch_xla._XLAC._get_local_shards(batch)])
+            else:
+                shards.append([[len(tensor)] for tensor in batch])
+                assert not torch_xla.runtime.is_spmd()
+            return super().training_step(batch)
+
+    trainer(devices, max_steps=1).fit(Watching(), loader())
+    assert shards == [[[BATCH] * devices] * 2]
+
+
+@scenario
+def compiling_stops_after_the_first_epoch(devices):
+    counts = []
+
+    class Counting(accel.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            counts.append(trainer.accelerator.get_device_stats(module.device)["compilations"])
+
+        on_train_end = on_train_epoch_start
+
+    for options in ({}, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.3, "precision": "bf16-mixed"}):
+        counts.clear()
+        callbacks = [Counting(), DeviceStatsMonitor()]
+        options |= {"logger": True, "enable_checkpointing": True, "log_every_n_steps": 4, "callbacks": callbacks}
+        trainer(devices, max_epochs=5, **options).fit(Net(dropout=0.1), loader(75, shuffle=True), loader(11))
+        assert counts[0] < counts[1] == counts[-1], counts
+
+
+@scenario
+def tied_weights_stay_tied(devices):
+    model = Net(tied=True)
+    trainer(devices).fit(model, loader())
+    assert model.layers[0].weight is model.layers[3].weight
+    assert_same(model, train_plainly(Net(tied=True), loader(batch_size=BATCH * devices)))
+
+
+@scenario
+def weights_stay_tied_when_a_graph_holds_them(devices):
+    model, run = Net(tied=True), trainer(devices)
+    output = model(torch.ones(1, 6))
+    run.accelerator.move_module(model, run.strategy.root_device)
+    assert output.grad_fn is not None
+    assert model.layers[0].weight is model.layers[3].weight
+    assert model.layers[0].weight.device.type == "xla"
+
+
+@scenario
+def half_precision_runs_in_bfloat16(devices):
+    expected = train_plainly(Net(), loader(batch_size=BATCH * devices))
+    for precision in ("bf16-mixed", "16-mixed", "bf16-true"):
+        model, run = Net(), trainer(devices, precision=precision)
+        run.fit(model, loader())
+        assert model.seen == {("xla", torch.bfloat16, BATCH * devices)}
+        assert bool(run.plan.changes) == (precision == "16-mixed")
+        assert_same(model.float(), expected, 0.03)
+
+
+@scenario
+def a_seed_repeats_dropout(devices):
+    models = []
+    for seed in (1, 1, 2):
+        accel.seed_everything(seed)
+        models.append(Net(dropout=0.5))
+        trainer(devices).fit(models[-1], loader())
+    assert_same(models[0], models[1], 0)
+    assert not torch.allclose(models[0].layers[0].weight, models[2].layers[0].weight, atol=1e-3)
+
+
+@scenario
+def a_run_resumes_exactly(devices):
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+    accel.seed_everything(1)
+    expected = Net(dropout=0.5)
+    trainer(devices, callbacks=[saver], enable_checkpointing=True).fit(expected, loader(23, shuffle=True), loader(8))
+    for step in (2, 6 // devices):  # Inside an epoch, and at its end.
+        accel.seed_everything(2)
+        model = Net(dropout=0.5)
+        trainer(devices).fit(model, loader(23, shuffle=True), loader(8), ckpt_path=f"saved/step={step}.ckpt")
+        assert_same(model, expected, 1e-6)
+
+
+@scenario
+def checkpoints_move_between_xla_and_the_cpu(devices):
+    def on_cpu(epochs):
+        return accel.Trainer(accelerator="cpu", max_epochs=epochs, logger=False, enable_checkpointing=False)
+
+    model = Net()
+    for index, run in enumerate([on_cpu(1), trainer(devices, max_epochs=2), on_cpu(3)]):
+        size = BATCH if run.plan.accelerator == "xla" else BATCH * devices
+        run.fit(model := Net(), loader(batch_size=size), ckpt_path="moved.ckpt" if index else None)
+        run.save_checkpoint("moved.ckpt")
+    assert_same(model, train_plainly(Net(), loader(batch_size=BATCH * devices), epochs=3))
+
+
+@scenario
+def a_compiled_model_matches_the_cpu(devices):
+    model = Net()
+    trainer(devices, compile=True).fit(model, loader())
+    assert_same(model, train_plainly(Net(), loader(batch_size=BATCH * devices)))
+
+
+@scenario
+def float32_is_not_multiplied_in_bfloat16(devices):
+    import torch_xla.backends
+
+    trainer(devices, max_steps=1).fit(Net(), loader())
+    assert torch_xla.backends.get_mat_mul_precision() == "highest"
+
+
+@scenario
+def a_switch_of_mode_that_would_crash_is_refused(devices):
+    trainer(devices, max_steps=1).fit(Net(), loader())
+    other, message = (2, "Start a new process") if devices == 1 else ([1], "xla:1 is gone")
+    with pytest.raises(MisconfigurationException, match=message):
+        trainer(other).fit(Net(), loader())
+
+
+@scenario
+def another_single_device_run_may_follow(devices):
+    model = Net()
+    trainer([1] if devices == 1 else 1).fit(model, loader())
+    assert_same(model, train_plainly(Net(), loader()))
+
+
+if __name__ == "__main__":
+    failures = {}
+    for name in sys.argv[2:] or SCENARIOS:
+        try:
+            SCENARIOS[name](int(sys.argv[1]))
+            failures[name] = None
+        except BaseException:
+            failures[name] = traceback.format_exc()
+        Path("failures.json").write_text(json.dumps(failures))  # A crash in XLA must not lose the earlier results.
