@@ -55,7 +55,7 @@ def detect_cluster(environ: Mapping[str, str] = os.environ) -> Cluster | None:
     ):
         raise MisconfigurationException(
             f"The launcher's variables ({cluster.launcher}) do not fit together: rank {cluster.rank} of "
-            f"{cluster.world_size}, local rank {cluster.local_rank} of {cluster.local_world_size}. Correct or unset them."
+            f"{cluster.world_size}, local rank {cluster.local_rank} of {cluster.local_world_size}. Correct them."
         )
     return cluster
 

@@ -15,7 +15,9 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_DISTRIBUTED = os.path.join(_TORCH, "distributed", "")
 _ACCEL = (os.path.dirname(accel.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _DEMOS = os.path.join(_ACCEL[0], "demos", "")
-_LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), _TORCH, "<frozen")
+_PACKAGES = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep, _TORCH)
+_LIBRARIES = (*_PACKAGES, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+_FSDP = os.path.join(_TORCH_DISTRIBUTED, "fsdp", "")
 
 
 @dataclass
@@ -46,7 +48,8 @@ def report_error(error: BaseException, last_exchange: str | None) -> Report:
     if not is_lost_contact(error):
         return Report(_where(stack), error="".join(traceback.format_exception(error)).rstrip())
     callers = [frame.filename for frame in stack if not frame.filename.startswith(_TORCH)]
-    exchange = last_exchange if callers and callers[-1].startswith(_ACCEL) else None
+    is_ours = callers and callers[-1].startswith(_ACCEL) and not any(f.filename.startswith(_FSDP) for f in stack[-4:])
+    exchange = last_exchange if is_ours else None
     return Report(_where(stack), exchange, in_collective=True, lost_contact=str(error).partition("\n")[0])
 
 
@@ -60,12 +63,16 @@ def is_lost_contact(error: object) -> bool:
 
 def _where(stack: traceback.StackSummary) -> str:
     """The innermost line of the user's own code, then the call it is in when that is a library's."""
-    ours = [f for f in stack if f.filename.startswith(_ACCEL) and not f.filename.startswith(_DEMOS)]
-    users = [f for f in stack if f not in ours and not f.filename.startswith(_LIBRARIES)]
-    lines = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in users[-1:]]
-    if stack and stack[-1:] != users[-1:] and not stack[-1].filename.startswith((*_ACCEL, _TORCH_DISTRIBUTED)):
-        lines.append(f"{stack[-1].filename}:{stack[-1].lineno} in {stack[-1].name}")
-    return ", inside ".join(lines) or "an unknown line"
+    own, inside = "an unknown line", ""
+    for frame in stack:
+        file, line = frame.filename, f"{frame.filename}:{frame.lineno} in {frame.name}"
+        if file.startswith(_DEMOS) or not file.startswith((*_ACCEL, *_LIBRARIES)):
+            own, inside = line, ""
+        elif file.startswith((*_ACCEL, _TORCH_DISTRIBUTED)):
+            inside = ""
+        elif file.startswith(_PACKAGES):
+            inside = f", inside {line}"
+    return own + inside
 
 
 def explain(reports: dict[int, Report], left: dict[int, str], ranks: Sequence[int]) -> str:
@@ -96,10 +103,10 @@ def explain(reports: dict[int, Report], left: dict[int, str], ranks: Sequence[in
 
 def _state(report: Report | None) -> str:
     if report is None:
-        return "does not answer (it is frozen, cut off, or in native code that holds the GIL)"
+        return "did not answer (frozen, cut off, or in native code that holds the GIL)"
     if report.exchange:
-        return f"waits in {report.exchange}, at {report.where}"
-    return f"{'waits in torch.distributed,' if report.in_collective else 'stands'} at {report.where}"
+        return f"waited in {report.exchange}, at {report.where}"
+    return f"{'waited in torch.distributed,' if report.in_collective else 'stood'} at {report.where}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

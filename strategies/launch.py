@@ -50,7 +50,7 @@ def join(devices: int, num_nodes: int, timeout: timedelta, private_variables: Se
     if _membership is None:
         cluster = cluster or Cluster("accel", 0, 0, 0, devices, devices)
         _membership = _assemble(cluster, max(timeout, _START_UP), private_variables)
-    _membership.watch_this_thread(timeout)
+    _membership.begin_run(timeout)
     return _membership
 
 
@@ -73,7 +73,7 @@ def _assemble(cluster: Cluster, patience: timedelta, private_variables: Sequence
     os.environ.update(cluster.variables(), ACCEL_RANK_PID=str(os.getpid()))
     set_rank(cluster.rank)
     _divide_threads(cluster)
-    membership = Membership(cluster, dist.PrefixStore("groups", store))
+    membership = Membership(cluster, store)
     membership.supervise(link, referee)
     return membership
 
@@ -139,10 +139,11 @@ def _admit_ranks(
         while missing := [rank for rank in range(1, cluster.world_size) if rank not in links]:
             for rank, child in children.items():
                 if child.poll() is not None:
-                    raise RuntimeError(
+                    show(
                         f"Rank {rank} {describe_exit(child.returncode)} before the run began. Every rank runs the "
                         "program from its start, and must reach the same Trainer call."
                     )
+                    raise SystemExit(1)  # The rank has shown its own error, which a traceback from here would bury.
             if time.monotonic() > deadline:
                 raise RuntimeError(f"{name_ranks(missing).capitalize()} did not reach the Trainer within {patience}.")
             with suppress(OSError), server.accept()[0] as caller:
@@ -167,7 +168,7 @@ def _reach_rank_zero(cluster: Cluster, store: "dist.Store") -> Connection:
         link.recv_bytes()
     except (OSError, EOFError) as error:
         if cluster.launcher == "accel":
-            threading.Event().wait(10)  # Rank 0 is dead or giving up: `_end_with_parent` or its kill comes first.
+            time.sleep(10)  # Rank 0 is dead or giving up: `_end_with_parent` or its kill comes first.
         raise RuntimeError(f"Rank {cluster.rank} lost rank 0 (port {port}) before the run began.") from error
     return link
 

@@ -1,6 +1,7 @@
 """A thread in each rank that reports trouble to the referee on rank 0, and ends the rank when the run has failed."""
 
 import atexit
+import itertools
 import os
 import queue
 import shutil
@@ -37,7 +38,8 @@ class Membership:
 
     def __init__(self, cluster: Cluster, store: "dist.Store") -> None:
         self.cluster = cluster
-        self.store = store
+        self.store = self._root_store = store
+        self._runs = itertools.count()
         self._link: Connection | None = None
         self._referee: Referee | None = None
         self._exchange: str | None = None
@@ -48,7 +50,7 @@ class Membership:
         self._alarm = Report()
         self._failed_status = 0
         self._own_status: object = 0
-        self._leaving = False
+        self._leaving = self._cause_is_known = False
 
     @property
     def waiting(self) -> str | None:
@@ -60,8 +62,10 @@ class Membership:
         self._exchange = exchange or self._exchange
         self._waiting_since = time.monotonic() if exchange else _NEVER
 
-    def watch_this_thread(self, timeout: timedelta) -> None:
+    def begin_run(self, timeout: timedelta) -> None:
         self._thread_id, self._timeout = threading.get_ident(), timeout.total_seconds()
+        # A program that destroyed its process group gets a new one, which must not find the old one's keys.
+        self.store = dist.PrefixStore(f"run {next(self._runs)}", self._root_store)
 
     def supervise(self, link: Connection, referee: Referee | None) -> None:
         self._link, self._referee = link, referee
@@ -81,11 +85,11 @@ class Membership:
         """Ends all ranks over `error`, unless all raised it. Exits where it only echoes another rank's failure."""
         if isinstance(error, SystemExit):
             self._own_status = error.code
-        elif self._link and not getattr(error, "on_all_ranks", False):
-            if not self._failed_status:
-                self._put_to_referee(error)
-            if self._failed_status and is_lost_contact(error):
-                raise SystemExit(self._failed_status) from None
+        elif self._link and not self._failed_status and not getattr(error, "on_all_ranks", False):
+            self._put_to_referee(error)
+        self._cause_is_known = getattr(error, "on_all_ranks", False)
+        if self._failed_status and is_lost_contact(error):
+            raise SystemExit(self._failed_status) from None
 
     def _put_to_referee(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
@@ -206,7 +210,8 @@ class Membership:
         statuses = {rank: child.wait() for rank, child in referee.children.items()}
         for rank, status in statuses.items():
             if status not in (0, self._own_status):
-                show(f"Rank {rank} {describe_exit(status)}.")
+                if not (self._cause_is_known and status > 0):
+                    show(f"Rank {rank} {describe_exit(status)}.")
                 end_process(status if status > 0 else 1, self._owns_store())
         if self._owns_store():
             clean_up()
