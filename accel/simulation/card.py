@@ -53,7 +53,9 @@ class Tally:
     """What the next report tells. The counters are keyed by a description and the line to blame."""
 
     peak: int = 0
-    steps: int = 0
+    steps: Counter[int] = field(default_factory=Counter)
+    """How many optimizer steps had each number of syncs."""
+    syncs_this_step: int = 0
     syncs: Counter[tuple[str, str]] = field(default_factory=Counter)
     cautions: Counter[tuple[str, str]] = field(default_factory=Counter)
 
@@ -70,6 +72,7 @@ class Card:
         """The index given to `set_device`."""
         self.addressed = 0
         """The last index other than 0 that a tensor was asked for on."""
+        self.rank = 0
         self.owner: int | None = None
         """The process that initialised the card."""
         self.memory = Memory()
@@ -104,6 +107,7 @@ class Card:
         if self.capture is not None:
             fail(RuntimeError, f"{cause} waits for the device, which is not permitted when a stream is capturing")
         self.tally.syncs[cause, blamed_line()] += 1
+        self.tally.syncs_this_step += 1
         if self.on_sync:
             self.on_sync(cause)
 

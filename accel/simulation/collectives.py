@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
-from functools import partialmethod
+from functools import cache, partialmethod
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
@@ -18,15 +20,38 @@ from accel.simulation.memory import host_view
 from accel.simulation.pinning import unwatched_allocations
 
 
-class _Group(dist.ProcessGroup):
-    """Each collective is over when it returns. `async_op=True` hands back work that is already done."""
+class _Work(dist.Work):
+    """gloo's work, with a last step and a result that is on the device."""
 
+    def __init__(self, work: dist.Work, finish: Callable[[], None], result: Any) -> None:
+        super().__init__()
+        self._work, self._result = work, result
+        self._finish = cache(finish)
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        self._work.wait(timeout)
+        self._finish()
+        return True
+
+    def get_future(self) -> Any:
+        self.wait()  # A callback would run Python on gloo's threads, which can outlive the interpreter.
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self._result)
+        return future
+
+
+class _Group(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         is_loaded = "habana_frameworks.torch" in sys.modules
         if card.kind.name == "hpu" and is_lazy() and not is_loaded:  # In eager mode, torch loads the bridge itself.
             fail(ValueError, "Invalid backend 'hccl': import habana_frameworks.torch.distributed.hccl first")
-        self._unchecked_store: dist.Store | None = store
+        if not dist.is_initialized():
+            card.rank = rank
+        self._store: dist.Store | None = store
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
@@ -59,9 +84,6 @@ class _Group(dist.ProcessGroup):
 
     def _run(self, collective: str, *args: Any, opts: Any = None) -> Any:
         args = args if opts is None else (*args, opts)
-        if self._unchecked_store:
-            store, self._unchecked_store = self._unchecked_store, None
-            _refuse_shared_cards(store, self.rank(), self.size())
         options = args[-1]
         averages = getattr(options, "reduceOp", None) == dist.ReduceOp.AVG
         if averages and card.kind.name == "hpu":
@@ -70,10 +92,20 @@ class _Group(dist.ProcessGroup):
             options.reduceOp = dist.ReduceOp.SUM
         with torch._C.DisableTorchFunction(), unwatched_allocations():
             on_host = tree_map(self._on_host, args)
-            getattr(self._gloo, collective)(*on_host).wait()
+            if collective in ("_allgather_base", "_reduce_scatter_base"):  # gloo alone minds their shapes.
+                on_host = tree_map(lambda value: value.view(-1) if isinstance(value, Tensor) else value, on_host)
+            # At the first collective, since set_device may come after init_process_group.
+            check_card = _claim_card(self._store, self.rank()) if self._store else None
+            self._store = None
+            work = getattr(self._gloo, collective)(*on_host)
+
+        def finish() -> None:
+            if check_card:
+                check_card()
             if averages:
                 tree_map(lambda result: result.div_(self.size()), on_host[0])
-        return _finished(args[0])
+
+        return _Work(work, finish, args[0])
 
     def barrier(self, opts: Any = None) -> Any:
         return self._gloo.barrier()
@@ -98,15 +130,8 @@ for _name, _collective in _COLLECTIVES.items():
     setattr(_Group, _name, partialmethod(_Group._run, _collective))
 
 
-def _finished(result: Any) -> Any:
-    future: torch.futures.Future[Any] = torch.futures.Future()
-    future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
-
-
-def _refuse_shared_cards(store: dist.Store, rank: int, size: int) -> None:
-    """Comes of forgetting `set_device`, or of inheriting HLS_MODULE_ID. Ranks that differ in RANK less LOCAL_RANK are
-    taken to be on different machines."""
+def _claim_card(store: dist.Store, rank: int) -> Callable[[], None] | None:
+    """Returns a check that no other rank has this card, which comes of forgetting `set_device` or inheriting a choice."""
     if card.kind.name == "hpu":
         claim = os.environ.get("HLS_MODULE_ID", f"any free card {rank % card.count}")
         fault = f"Device acquire failed: two ranks want one card. There are {card.count}, and HLS_MODULE_ID is {claim}"
@@ -115,11 +140,17 @@ def _refuse_shared_cards(store: dist.Store, rank: int, size: int) -> None:
         claim = f"{index} of {os.environ.get('CUDA_VISIBLE_DEVICES')}"
         fault = f"Duplicate GPU detected: two ranks are on device {index}. Call set_device(local_rank) in each"
     else:
-        return
-    machine = int(os.environ.get("RANK", 0)) - int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", 0)))
-    store.set(f"card/{rank}", f"{machine}/{claim}")
-    if len({store.get(f"card/{other}") for other in range(size)}) < size:
-        fail(dist.DistBackendError, fault)
+        return None
+    # The first rank of a machine stands for it, so that several machines can be rehearsed on one.
+    global_rank = os.environ.get("RANK", "0")
+    key = f"card/{int(global_rank) - int(os.environ.get('LOCAL_RANK', global_rank))}/{claim}"
+    store.add(key, 1)
+
+    def check() -> None:
+        if store.add(key, 0) > 1:
+            fail(dist.DistBackendError, fault)
+
+    return check
 
 
 def register_backend(name: str) -> None:
@@ -138,3 +169,5 @@ def register_backend(name: str) -> None:
 
     distributed_c10d.BackendConfig.get_device_backend_map = backends  # type: ignore[method-assign, assignment]
     setattr(dist, f"is_{name}_available", lambda: True)
+    if name == "nccl":  # torch logs it whenever a collective fails, and would hide that error with its own.
+        torch.cuda.nccl.version = lambda: (0, 0, 0)

@@ -1,5 +1,6 @@
 """The simulated `torch.cuda`, `torch.xpu` and `torch.mps`: a class for each, whose attributes become the module's."""
 
+import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import contextmanager
@@ -13,11 +14,9 @@ from accel.simulation import streams
 from accel.simulation.card import card, fail
 
 
-def as_module(name: str, *sources: Any, **attributes: Any) -> ModuleType:
+def as_module(name: str, source: Any) -> ModuleType:
     module = ModuleType(name, "Simulated by accel.")
-    for source in sources:
-        vars(module).update({key: getattr(source, key) for key in dir(source) if not key.startswith("__")})
-    vars(module).update(attributes)
+    vars(module).update({key: getattr(source, key) for key in dir(source) if not key.startswith("__")})
     return module
 
 
@@ -47,7 +46,9 @@ class Plugin:
         return card.owner is not None and not card.in_bad_fork()
 
     def current_device(self) -> int:
-        return index_of(None)
+        selected = index_of(None)
+        # FSDP and others in torch compare this with their tensors' index, which is always 0 here.
+        return 0 if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.") else selected
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]
@@ -71,6 +72,8 @@ class Plugin:
 
     def _is_in_bad_fork(self) -> bool:
         return card.in_bad_fork()
+
+    _initialized = True  # Without this, activation checkpointing would not replay the device's random numbers.
 
 
 class MPS(Plugin):

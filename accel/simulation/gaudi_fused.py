@@ -221,8 +221,14 @@ class FusedSDPA:
         scale: float | None = None,
         softmax_mode: str = "None",
         recompute_mode: bool | None = None,
+        valid_seq_len: Tensor | None = None,
+        seq_padding_type: str = "left",
+        return_dropout_mask: bool = False,
+        return_attn_probs: bool = False,
         /,  # The real one is an autograd.Function, which takes no keywords.
     ) -> Tensor:
+        if valid_seq_len is not None or return_dropout_mask or return_attn_probs:
+            fail(NotImplementedError, "accel does not simulate FusedSDPA's sequence lengths or extra results")
         return torch.ops.aten.scaled_dot_product_attention(
             q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=q.dim() == 4 and q.size(1) != k.size(1)
         )

@@ -161,7 +161,7 @@ def _check_dtype(host: Tensor) -> Tensor:
 
 def _sync_cause(op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     if name == "copy_":
-        return "a copy to the CPU" if args[0].is_cpu and not any(args[2:]) else None
+        return "a copy to the CPU" if args[0].is_cpu and args[0].numel() and not any(args[2:]) else None
     if name in _INDEXING:
         masks = [index for index in args[1] if index is not None and index.dtype == torch.bool and not index.is_cpu]
         fills = name != "index" and len(args[1]) == 1 and args[2].numel() == 1  # This becomes masked_fill_.

@@ -33,6 +33,9 @@ class _DeviceGenerator(torch.Generator):
     def __init__(self, *device: Any) -> None:
         _device_generators[self._cdata] = self  # type: ignore[attr-defined]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_DeviceGenerator, *super().__reduce__()[1:])
+
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return card.device

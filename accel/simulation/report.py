@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import statistics
 from collections import Counter
 from typing import Any
 
@@ -14,12 +15,12 @@ from accel.simulation.gaudi_fused import FusedOptimizer
 from accel.simulation.lazy import expect_mark
 
 _LINES_SHOWN = 8
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 class Reporter:
     def __init__(self) -> None:
         self._has_reported = False
-        self._is_first_rank = True
         self._watcher: Any = None
         if card.kind.name == "hpu":
             from accel.operators.watch import Watcher
@@ -31,7 +32,7 @@ class Reporter:
 
     def report(self) -> None:
         tally, card.tally = card.tally, Tally(peak=card.memory.used)
-        if card.owner == os.getpid() and self._is_first_rank:
+        if card.owner == os.getpid() and card.rank == 0:
             notice("\n".join(_describe(tally) + self._operator_lines()))
             self._has_reported = True
 
@@ -44,10 +45,9 @@ class Reporter:
             expect_mark("backward")
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        card.tally.steps += 1
+        card.tally.steps[card.tally.syncs_this_step] += 1
+        card.tally.syncs_this_step = 0
         card.unmarked = None if isinstance(optimizer, FusedOptimizer) else "the optimizer step"
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self._is_first_rank = torch.distributed.get_rank() == 0
 
     def _at_exit(self) -> None:
         if card.tally.steps or (card.tally.peak and not self._has_reported):
@@ -55,19 +55,31 @@ class Reporter:
 
 
 def _describe(tally: Tally) -> list[str]:
-    total = sum(tally.syncs.values())
-    rate = f"{total / tally.steps:.2f} per step ({total} in {tally.steps} optimizer steps)" if tally.steps else total
+    total = tally.syncs.total()
+    syncs = f"host syncs: {total}"
+    if tally.steps:  # The median, because logging, checkpoints and validation would swamp a mean.
+        typical = statistics.median_low(tally.steps.elements())
+        syncs = (
+            f"host syncs per step: {typical} (median of {tally.steps.total()} optimizer steps; {total} syncs in all)"
+        )
+    own = Counter({key: count for key, count in tally.syncs.items() if _is_accels(key[1])})
+    sections = {"accel's own syncs (logging, checkpoints, moving the model back):": own, "cautions:": tally.cautions}
     return [
         f"Simulated {card.kind.name} report (computed on the CPU; it says nothing about speed)",
         f"  peak device memory: {tally.peak / 2**20:.2f} MiB",
-        f"  host syncs: {rate}",
-        *_by_line(tally.syncs),
-        *(["  cautions:", *_by_line(tally.cautions)] if tally.cautions else []),
+        f"  {syncs}",
+        *_by_line(tally.syncs - own),
+        *(line for title, counts in sections.items() if counts for line in (f"  {title}", *_by_line(counts))),
     ]
 
 
+def _is_accels(line: str) -> bool:
+    return line.startswith(os.path.join(_PACKAGE, "")) and not line.startswith(os.path.join(_PACKAGE, "demos"))
+
+
 def _by_line(counts: Counter[tuple[str, str]]) -> list[str]:
-    here = os.path.join(os.getcwd(), "")
-    commonest = counts.most_common(_LINES_SHOWN)
-    lines = [f"  {count:>6}  {line.removeprefix(here)}  {what}" for (what, line), count in commonest]
+    lines = []
+    for (what, line), count in counts.most_common(_LINES_SHOWN):
+        folder = os.path.dirname(_PACKAGE) if line.startswith(os.path.join(_PACKAGE, "")) else os.getcwd()
+        lines.append(f"  {count:>6}  {line.removeprefix(os.path.join(folder, ''))}  {what}")
     return lines + [f"  ... and {len(counts) - _LINES_SHOWN} more lines"] * (len(counts) > _LINES_SHOWN)
