@@ -189,10 +189,10 @@ class PyTorchProfiler(Profiler):
 def _is_long(trainer: "Trainer") -> bool:
     """Whether the run outlasts the batches that the profiler skips."""
     if trainer.state.fn == "fit":
-        epochs = trainer.max_epochs - trainer.current_epoch if (trainer.max_epochs or 0) > 0 else float("inf")
+        epochs = most - trainer.current_epoch if (most := trainer.max_epochs or 0) > 0 else float("inf")
         steps = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else float("inf")
         return min(trainer.num_training_batches * epochs, steps) >= 5
-    stage = {"validate": "val"}.get(trainer.state.fn, trainer.state.fn)
+    stage = "val" if trainer.state.fn == "validate" else trainer.state.fn
     return sum(getattr(trainer, f"num_{stage}_batches")) >= 5
 
 

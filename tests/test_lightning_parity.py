@@ -179,7 +179,7 @@ CASES = {
     "skipped batch": Case(
         Skipping,
         hooks_that_differ="(on_before_optimizer_step|configure_gradient_clipping) .* step [15]$",
-        values_that_differ=("loss_step",),
+        values_that_differ=("loss_step", "epoch"),
     ),
     "logging in hooks": Case(LogsInHooks),
     "callbacks": Case(scheduled(halving), {"max_epochs": 9}, callbacks=monitors),

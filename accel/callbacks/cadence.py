@@ -62,9 +62,13 @@ class SharedAlarm:
         return rings
 
 
-def validates_once_an_epoch(trainer: "Trainer") -> bool:
+def acts_on_epoch_end(trainer: "Trainer", choice: bool | None) -> bool:
+    """Unless the user chose, a callback follows validation only where that has a cadence of its own."""
+    if choice is not None:
+        return choice
     interval = trainer.val_check_interval
-    return isinstance(interval, float) and interval == 1.0 and trainer.check_val_every_n_epoch == 1
+    once_an_epoch = isinstance(interval, float) and interval == 1.0 and trainer.check_val_every_n_epoch == 1
+    return once_an_epoch or not trainer.enable_validation
 
 
 def missing_monitor(monitor: str, logged: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from accel.callbacks.base import Callback
-from accel.callbacks.cadence import missing_monitor, on_all_ranks, validates_once_an_epoch
+from accel.callbacks.cadence import acts_on_epoch_end, missing_monitor, on_all_ranks
 from accel.errors import MisconfigurationException
 from accel.notices import notice, warn
 
@@ -68,17 +68,13 @@ class EarlyStopping(Callback):
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         # An epoch that was cut short has no new score, and would use up patience that a resumed run needs.
-        if self._checks_on_epoch_end(trainer) and trainer._epoch_is_whole:
+        if acts_on_epoch_end(trainer, self._on_epoch_end) and trainer._epoch_is_whole:
             self._check(trainer)
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
-        if not self._checks_on_epoch_end(trainer) and trainer.state.fn == "fit" and not trainer.sanity_checking:
+        is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if is_fitting and not acts_on_epoch_end(trainer, self._on_epoch_end):
             self._check(trainer)
-
-    def _checks_on_epoch_end(self, trainer: "Trainer") -> bool:
-        if self._on_epoch_end is not None:
-            return self._on_epoch_end
-        return not trainer._validates or validates_once_an_epoch(trainer)
 
     def _check(self, trainer: "Trainer") -> None:
         if trainer.fast_dev_run:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping
 from datetime import timedelta
 from itertools import chain, count
@@ -13,7 +12,8 @@ import torch
 
 from accel.atomic import local_path
 from accel.callbacks.base import Checkpoint
-from accel.callbacks.cadence import SharedAlarm, missing_monitor, on_all_ranks, to_timedelta, validates_once_an_epoch
+from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_monitor, on_all_ranks, to_timedelta
+from accel.callbacks.templates import field_names, fill
 from accel.checkpoint.files import link_checkpoint, remove_checkpoint
 from accel.errors import CheckpointError, MisconfigurationException
 from accel.notices import notice, warn
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from accel.module import Module
     from accel.trainer import Trainer
 
-_FIELD = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
-_UNSAFE_IN_FILE_NAMES = re.compile(r'[<>:"/\\|?*\x00-\x1f]')
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 _RECORD = (*_PATHS, "best_model_score", "current_score", "best_k_models", "kth_value")
 
@@ -107,8 +105,6 @@ class ModelCheckpoint(Checkpoint):
                 self.format_checkpoint_name({})
             except ValueError as error:
                 problem = f"`filename` {self.filename!r} is not a template such as '{{epoch}}-{{loss:.2f}}': {error}."
-        if self.filename and re.search("[{}]", _FIELD.sub("", self.filename)):
-            problem = f"`filename` {self.filename!r} has a brace that is not part of a field such as '{{epoch}}'."
         if problem:
             raise MisconfigurationException(f"ModelCheckpoint: {problem}")
 
@@ -165,30 +161,29 @@ class ModelCheckpoint(Checkpoint):
         if not (step // every > before // every if every else self._alarm and self._alarm.rings(trainer)):
             return
         metrics = self._metrics(trainer)
-        if self.monitor and trainer._validates:
+        if self.monitor and trainer.enable_validation:
             validates_now = trainer.is_last_batch and trainer.check_val_every_n_epoch == 1
             self._waits_for_validation = self.monitor not in metrics or validates_now
         if not self._waits_for_validation:
             self._save(trainer, metrics)
         elif self.save_last is True and not trainer.is_last_batch:  # It needs no score, and guards against a crash.
             self._save(trainer, metrics, ranked=False)
-            self._handled_step = 0
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         self._has_validated = True
         was_waiting, self._waits_for_validation = self._waits_for_validation, False
-        if was_waiting or (self._epoch_is_due(trainer) and not self._saves_on_epoch_end(trainer)):
+        if was_waiting or (self._epoch_is_due(trainer) and not acts_on_epoch_end(trainer, self._on_epoch_end)):
             self._save(trainer, self._metrics(trainer))
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         needs_no_score = self.monitor is None and self._on_epoch_end is None
-        if self._epoch_is_due(trainer) and (needs_no_score or self._saves_on_epoch_end(trainer)):
+        if self._epoch_is_due(trainer) and (needs_no_score or acts_on_epoch_end(trainer, self._on_epoch_end)):
             metrics = self._metrics(trainer)
             # An epoch that was cut short has not validated, so an unchanged score belongs to earlier weights.
-            is_stale = self.monitor and not trainer._epoch_is_whole and metrics.get(self.monitor) == self._latest_score
-            self._save(trainer, metrics, ranked=not is_stale)
+            is_unchanged = self.monitor in metrics and metrics[self.monitor] == self._latest_score
+            self._save(trainer, metrics, ranked=trainer._epoch_is_whole or not is_unchanged)
 
     def on_train_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         if trainer.global_step != self._first_step and not (self.save_last == "link" and self._newest_path):
@@ -212,28 +207,14 @@ class ModelCheckpoint(Checkpoint):
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
     ) -> str:
         """The path for these metrics: `{epoch}-{val/loss:.2f}` gives `epoch=1-val_loss=0.25.ckpt`."""
-
-        def fill(field: re.Match[str]) -> str:
-            name, value = field[1], metrics.get(field[1], 0)
-            value = value.item() if isinstance(value, torch.Tensor) else value
-            spec = field[2] or ""
-            if spec.endswith("d") and isinstance(value, float):  # `self.log` turns counts into floats.
-                value, spec = (round(value), spec) if math.isfinite(value) else (value, "")
-            label = name + self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else ""
-            return _UNSAFE_IN_FILE_NAMES.sub("_", label + format(value, spec))
-
         template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
-        parts = (prefix, _FIELD.sub(fill, template), None if ver is None else f"v{ver}")
+        equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
+        parts = (prefix, fill(template, metrics, equals), None if ver is None else f"v{ver}")
         name = self.CHECKPOINT_JOIN_CHAR.join(filter(None, parts)) + self.FILE_EXTENSION
         return os.path.join(self.dirpath or "", name)
 
     def _epoch_is_due(self, trainer: "Trainer") -> bool:
         return self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
-
-    def _saves_on_epoch_end(self, trainer: "Trainer") -> bool:
-        if self._on_epoch_end is not None:
-            return self._on_epoch_end
-        return not trainer._validates or validates_once_an_epoch(trainer)
 
     def _may_save(self, trainer: "Trainer") -> bool:
         is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.fast_dev_run
@@ -241,7 +222,7 @@ class ModelCheckpoint(Checkpoint):
 
     def _metrics(self, trainer: "Trainer") -> dict[str, Any]:
         """Rank 0's values, so that all ranks make the same choices. Only those needed are read from the device."""
-        needed = {self.monitor, *(field[1] for field in _FIELD.finditer(self.filename or ""))}
+        needed = {self.monitor, *field_names(self.filename or "")}
         metrics: dict[str, Any] = dict.fromkeys(logged := trainer.callback_metrics)
         metrics |= {name: torch.as_tensor(logged[name]).item() for name in logged if name in needed}
         for name, counter in (("epoch", trainer.current_epoch), ("step", trainer.global_step)):
@@ -260,7 +241,7 @@ class ModelCheckpoint(Checkpoint):
         # A checkpoint holds this callback's state, which must therefore describe the save before it happens.
         before = {name: getattr(self, name) for name in (*_RECORD, "_handled_step")}
         try:
-            self._handled_step = trainer.global_step
+            self._handled_step = 0 if self._waits_for_validation else trainer.global_step
             if self.save_last:
                 self.last_model_path = self._free_path(
                     trainer, metrics, self.CHECKPOINT_NAME_LAST, self.last_model_path

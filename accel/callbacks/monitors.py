@@ -68,6 +68,7 @@ class LearningRateMonitor(Callback):
 
 def _named_groups(trainer: "Trainer") -> Iterator[tuple[str, dict[str, Any], str | None]]:
     """Each parameter group, with its name in the log and the interval of its scheduler."""
+    sources: list[tuple[Any, str | None, str | None]]
     sources = [(c.scheduler.optimizer, c.name, c.interval) for c in trainer.lr_scheduler_configs]
     sources += [(o, None, None) for o in trainer.optimizers if not any(o is source[0] for source in sources)]
     seen: Counter[str] = Counter()

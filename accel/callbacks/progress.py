@@ -197,7 +197,7 @@ class RichProgressBar(ProgressBar):
         if trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization:
             window = trainer.accumulate_grad_batches
             total = min(total, done - done % window + (trainer.max_steps - trainer.global_step) * window)
-        last = f"/{trainer.max_epochs - 1}" if (trainer.max_epochs or 0) > 0 else ""
+        last = f"/{epochs - 1}" if (epochs := trainer.max_epochs or 0) > 0 else ""
         metrics = self._train.metrics if self._train else ""
         self._train = Task(f"Epoch {trainer.current_epoch}{last}", total, done, metrics, first, self._epoch_started)
         self._open()

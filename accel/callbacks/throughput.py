@@ -94,7 +94,7 @@ class ThroughputMonitor(Callback):
 
     def _on_evaluation_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         if not trainer.sanity_checking:
-            self._log(self._evaluation, trainer, "validate" if trainer.state.fn == "fit" else trainer.state.fn)
+            self._log(self._evaluation, trainer, "test" if trainer.state.fn == "test" else "validate")
 
     on_validation_start = on_test_start = on_predict_start = _on_evaluation_start
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end

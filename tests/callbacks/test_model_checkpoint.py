@@ -173,6 +173,12 @@ def test_weights_only():
     assert "optimizer_states" not in torch.load("c/w.ckpt")
 
 
+def test_a_run_that_ends_before_its_first_score_says_so():
+    with pytest.warns(UserWarning, match="'score' is not among those logged"):
+        fit(ModelCheckpoint("c", monitor="score", save_last=True), max_steps=2)
+    assert names("c") == ["last.ckpt"]
+
+
 def test_a_misspelt_monitor_is_an_error():
     with pytest.raises(MisconfigurationException, match="Did you mean 'score'"):
         fit(ModelCheckpoint(monitor="scoer"))

@@ -54,13 +54,19 @@ def test_a_write_that_runs_out_of_room_leaves_the_previous_file():
     assert os.listdir() == ["x.ckpt"]
 
 
-@pytest.mark.skipif(os.name != "posix" or os.getuid() == 0, reason="root writes anywhere")
+@posix_only
 def test_a_read_only_folder_leaves_the_previous_file():
     write("locked/x.ckpt", step=1)
     os.chmod("locked", 0o555)
-    with pytest.raises(CheckpointError, match="Permission denied"):
-        write("locked/x.ckpt", step=2)
-    os.chmod("locked", 0o755)
+    os.chmod(".", 0o755)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Root could write anyway, so it does this as nobody.
+    try:
+        with pytest.raises(CheckpointError, match="Permission denied"):
+            write("locked/x.ckpt", step=2)
+    finally:
+        os.seteuid(user)
+        os.chmod("locked", 0o755)
     assert read_checkpoint("locked/x.ckpt")["global_step"] == 1
 
 
