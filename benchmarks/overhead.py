@@ -1,0 +1,93 @@
+"""Whole-fit time of accel, its peers and hand-written loops, on one device."""
+
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+import accel
+from benchmarks.timing import print_race, race
+from benchmarks.workload import LARGE, SMALL, Batch, Workload, final_loss, loader_of, module_for, optimizer_for
+
+
+def train(network: Any, optimizer: Any, batches: Iterable[Batch], backward: Callable[[Tensor], None]) -> None:
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        backward(cross_entropy(network(inputs), labels))
+        optimizer.step()
+
+
+def plain(network: nn.Module, batches: list[Batch], trainer: accel.Trainer, **options: Any) -> None:
+    device, end_step = trainer.strategy.root_device, trainer.accelerator.mark_step
+    optimizer = optimizer_for(network.to(device), **options)
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        cross_entropy(network(inputs.to(device)), labels.to(device)).backward()
+        optimizer.step()
+        end_step()
+
+
+def with_trainer(library: Any, network: nn.Module, batches: list[Batch], accelerator: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"max_epochs": 1, "enable_checkpointing": False, "default_root_dir": folder}
+        if library is not accel:  # Lightning's default is TensorBoard where that is installed.
+            options["logger"] = library.pytorch.loggers.CSVLogger(folder)
+        library.Trainer(accelerator=accelerator, devices=1, **options).fit(
+            module_for(library, network), loader_of(batches)
+        )
+
+
+def with_fabric(network: nn.Module, batches: list[Batch], accelerator: str) -> None:
+    fabric = import_module("lightning").Fabric(accelerator=accelerator, devices=1)
+    train(*fabric.setup(network, optimizer_for(network)), fabric.setup_dataloaders(loader_of(batches)), fabric.backward)
+
+
+def with_accelerate(network: nn.Module, batches: list[Batch], accelerator: str) -> None:
+    helper = import_module("accelerate").Accelerator(cpu=accelerator == "cpu")
+    train(*helper.prepare(network, optimizer_for(network), loader_of(batches)), helper.backward)
+
+
+def contenders(accelerator: str) -> dict[str, Callable[[nn.Module, list[Batch]], None]]:
+    trainer = accel.Trainer(accelerator=accelerator, devices=1)
+    found: dict[str, Callable[[nn.Module, list[Batch]], None]] = {"plain loop": partial(plain, trainer=trainer)}
+    if trainer.accelerator.fuses_adam(trainer.strategy.root_device):
+        found["plain loop, fused AdamW"] = partial(plain, trainer=trainer, fused=True)
+    found["accel"] = partial(with_trainer, accel, accelerator=accelerator)
+    if find_spec("lightning") and accelerator in ("cpu", "cuda", "mps"):
+        found["Lightning"] = partial(with_trainer, import_module("lightning"), accelerator=accelerator)
+        found["Fabric"] = partial(with_fabric, accelerator=accelerator)
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+    if find_spec("accelerate"):
+        found["Accelerate"] = partial(with_accelerate, accelerator=accelerator)
+    return found
+
+
+def run_once(fit: Callable[[nn.Module, list[Batch]], None], workload: Workload, batches: list[Batch]) -> float:
+    network = workload.network()
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        fit(network, batches)
+    return final_loss(network, batches)
+
+
+def main(accelerator: str, rounds: int) -> None:
+    torch.set_num_threads(1)
+    for workload in (SMALL, LARGE):
+        batches = workload.batches()
+        runs = {name: partial(run_once, fit, workload, batches) for name, fit in contenders(accelerator).items()}
+        print_race(str(workload), race(runs, rounds), workload.steps)  # type: ignore[arg-type]
