@@ -44,6 +44,8 @@ def move_batch(batch: Any, device: torch.device, move_tensor: Callable[[Tensor],
         moved = move_tensor(item) if move_tensor and isinstance(item, Tensor) else item.to(device)
         return item if moved is None else moved  # Some classes move in place.
 
+    if type(batch) is list and move_tensor is None and all(type(item) is Tensor for item in batch):
+        return [tensor.to(device) for tensor in batch]  # The usual batch, without the cost of a general walk.
     return _apply(batch, _is_movable, move)
 
 
@@ -65,8 +67,10 @@ def leaves(batch: Any) -> Iterator[Any]:
 
 def guess_batch_size(batch: Any) -> int | None:
     """The length of the first tensor."""
-    first = next((leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)), None)
-    return None if first is None else len(first) if first.dim() else 1
+    first = batch[0] if type(batch) is list and batch else batch
+    if not isinstance(first, Tensor):
+        first = next((leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)), None)
+    return None if first is None else first.size(0) if first.dim() else 1
 
 
 def fingerprint(batch: Any) -> int:

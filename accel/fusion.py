@@ -144,7 +144,7 @@ def _obstacle(group: dict[str, Any], device: torch.device) -> str | None:
         local = parameter.detach().to_local() if hasattr(parameter, "device_mesh") else parameter
         if type(local) not in (Tensor, torch.nn.Parameter):
             return f"a parameter is a {type(local).__name__}"
-        if local.dtype not in _FUSED_DTYPES or local.device.type not in (device.type, "cpu"):
+        if local.dtype not in _FUSED_DTYPES or not (local.is_cpu or local.device.type == device.type):
             return f"a parameter is {local.dtype} on {local.device}"
         if local.layout != torch.strided or not _is_dense(local):
             return "a parameter does not fill its memory, as a strided slice does not"

@@ -18,6 +18,15 @@ if TYPE_CHECKING:
     from accel.plan import Plan
     from accel.strategies import Strategy
 
+_LACKING = {
+    **dict.fromkeys(("fit_loop", "validate_loop", "test_loop"), "`current_epoch`, `global_step` and `max_epochs`"),
+    "predict_loop": "what `predict` returns",
+    "precision_plugin": "`trainer.precision` or `trainer.plan`",
+    "scaler": "`on_before_optimizer_step`, which sees unscaled gradients",
+    "init_module": "the module's `configure_model` hook",
+    "received_sigterm": "a callback's `on_exception`",
+}
+
 
 class TrainerView:
     plan: "Plan"
@@ -185,7 +194,7 @@ class TrainerView:
         return min(limit, math.ceil(batches / self.accumulate_grad_batches) * max(self.max_epochs or 0, 1))
 
     @property
-    def _validates(self) -> bool:
+    def enable_validation(self) -> bool:
         has_step = overrides(self._module, "validation_step", Module)
         return has_step and bool(self.limit_val_batches) and self._data.has("val")
 
@@ -218,6 +227,12 @@ class TrainerView:
     @property
     def log_dir(self) -> str:
         return (self.logger and (self.logger.log_dir or self.logger.save_dir)) or self.default_root_dir
+
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+
+        def __getattr__(self, name: str) -> Any:
+            advice = f" Use {_LACKING[name]}." if name in _LACKING else ""
+            raise AttributeError(f"accel's Trainer has no attribute {name!r}.{advice}")
 
     def _callbacks_of(self, kind: type) -> list[Any]:
         return [callback for callback in self.callbacks if isinstance(callback, kind)]

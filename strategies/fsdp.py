@@ -28,10 +28,17 @@ class _Root(nn.Module):
         self.whole: dict[Tensor, Tensor] = {}
         """For each sharded parameter, the whole one that autograd sees."""
         self.reached: set[int] = set()
-        self.void = False
+        self.void = self._running = False
 
     def forward(self, step: Callable[[], Any]) -> Any:
-        return step()
+        self._running = True
+        try:
+            return step()
+        finally:
+            self._running = False
+
+    def run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return step(*args, **kwargs) if self._running else self(partial(step, *args, **kwargs))
 
     def screen(self, key: int, gradient: Tensor) -> Tensor | None:
         if self.void:
@@ -106,13 +113,14 @@ class FSDPStrategy(DDPStrategy):
             root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         for unit in (*blocks, root):
             _watch_gradients(unit, root)
+        module.forward = partial(root.run, module.forward)  # For calls from hooks, and after the run.
         return root
 
     def teardown(self, module: nn.Module) -> None:
         """The shards stay on their devices: the whole model may not fit anywhere."""
 
     def _wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: self._root(partial(step, *args))
+        return partial(self._root.run, step)
 
     def _backward(
         self, run: Callable[[], None] | None, parameters: list[Tensor], void: bool, factor: Callable[[], float] | None

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import accel
-from accel.utilities import MisconfigurationException
+from accel.utilities import CheckpointError, MisconfigurationException
 from tests.toys import Regression, Rows, Validated, assert_same_weights, dataset, fitted, loader, trainer
 
 
@@ -213,3 +213,16 @@ def test_load_from_checkpoint_takes_overrides_and_names_what_is_missing():
 def test_a_bad_seed_is_refused(seed):
     with pytest.raises(MisconfigurationException, match="whole number"):
         accel.seed_everything(seed)
+
+
+def test_weights_that_do_not_fit_are_named():
+    fitted(Regression(), loader()).trainer.save_checkpoint("model.ckpt")
+    with pytest.raises(CheckpointError, match=r"model.ckpt do not fit Regression.*net.1.weight"):
+        Regression.load_from_checkpoint("model.ckpt", middle=lambda: torch.nn.Linear(8, 8))
+
+
+def test_what_lightning_has_and_accel_lacks_names_the_alternative():
+    with pytest.raises(AttributeError, match="configure_model"):
+        trainer().init_module()
+    with pytest.raises(ImportError, match="dict or list of loaders"):
+        from accel.utilities import CombinedLoader  # noqa: F401

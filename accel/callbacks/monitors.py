@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from accel.accelerators.registry import lookup
 from accel.callbacks.base import Callback
 from accel.errors import MisconfigurationException
 
@@ -114,13 +115,12 @@ class DeviceStatsMonitor(Callback):
         self._log(trainer, "on_test_epoch_end")
 
     def _log(self, trainer: "Trainer", hook: str) -> None:
-        from accel.accelerators.cpu import CPUAccelerator
-
-        is_host = isinstance(trainer.accelerator, CPUAccelerator)
+        host = lookup("cpu")
+        is_host = isinstance(trainer.accelerator, host)
         if is_host and self._cpu_stats is False:
             return
         stats = dict(trainer.accelerator.get_device_stats(trainer.strategy.root_device))
         if self._cpu_stats and not is_host:
-            stats |= {f"cpu/{k}": v for k, v in CPUAccelerator().get_device_stats(torch.get_default_device()).items()}
+            stats |= {f"cpu/{k}": v for k, v in host().get_device_stats(torch.get_default_device()).items()}
         numbers = {name: float(value) for name, value in stats.items() if isinstance(value, int | float)}
         trainer._log_metrics({f"{type(self).__qualname__}.{hook}/{name}": value for name, value in numbers.items()})

@@ -47,7 +47,7 @@ def load_module(
     module = instantiate(cls, checkpoint.get("hyper_parameters", {}), checkpoint.get("hparams_name"), overrides)
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
-    load_weights(module, checkpoint["state_dict"], module.strict_loading if strict is None else strict)
+    load_weights(module, checkpoint["state_dict"], module.strict_loading if strict is None else strict, path)
     return module.to(map_location) if isinstance(map_location, (str, torch.device)) else module
 
 

@@ -113,7 +113,7 @@ def restore_model(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     module.on_load_checkpoint(checkpoint)
-    load_weights(module, checkpoint["state_dict"], module.strict_loading)
+    load_weights(module, checkpoint["state_dict"], module.strict_loading, trainer.ckpt_path)
     if trainer.state.fn != "fit":
         return
     for hook in trainer._hooks.of_callbacks("on_load_checkpoint"):

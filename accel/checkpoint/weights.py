@@ -1,5 +1,6 @@
 """State dicts under the plain module's names, whether it is compiled, sharded or neither."""
 
+import textwrap
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from accel.batches import map_tensors
+from accel.errors import CheckpointError
 
 
 def plain_name(name: str) -> str:
@@ -25,13 +27,20 @@ def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     return plain
 
 
-def load_weights(module: nn.Module, saved: Mapping[str, Any], strict: bool) -> None:
+def load_weights(module: nn.Module, saved: Mapping[str, Any], strict: bool, path: object) -> None:
     live = module.state_dict()
     names = {plain_name(name): name for name in live}
     state = OrderedDict((names.get(plain_name(name), name), value) for name, value in saved.items())
     state.update({name: sharded_like(live[name], value) for name, value in state.items() if name in live})
     state._metadata = getattr(saved, "_metadata", None)  # type: ignore[attr-defined]
-    module.load_state_dict(state, strict=strict)
+    try:
+        module.load_state_dict(state, strict=strict)
+    except RuntimeError as error:
+        faults = [textwrap.shorten(line, 200) for line in str(error).splitlines()[1:4]] or [str(error)]
+        raise CheckpointError(
+            f"The weights in {path} do not fit {type(module).__name__}. {' '.join(faults)} Build the model as it was "
+            "saved or name another checkpoint; strict=False and `strict_loading = False` allow missing or extra keys."
+        ) from error
 
 
 def gathered(state: Any, keep: bool) -> Any:

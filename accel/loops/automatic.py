@@ -35,6 +35,8 @@ class AutomaticOptimization(Optimization):
         self._before_zero_grad = trainer._hooks.get("on_before_zero_grad")
         self._own_step = overrides(self.module, "optimizer_step", Module)
         self._own_clipping = overrides(self.module, "configure_gradient_clipping", Module)
+        self._own_zeroing = overrides(self.module, "optimizer_zero_grad", Module)
+        self._own_zeroing |= overrides(self._optimizer, "zero_grad", Optimizer)
         self._keeps_batches = self._own_step or bool(self._takes_closure)
         self._batches: list[Batch] = []
         self._size, self._unit, self._weight, self._total_weight = 1, 0.0, 0.0, 0.0
@@ -93,12 +95,9 @@ class AutomaticOptimization(Optimization):
         loss, weight = self._read(self.training_step(batch, batch_idx), deal)
         if self._optimizer is None:
             return
-        if opens:
-            self._unit = self._weight = self._weighted_loss = 0.0
-            for hook in self._before_zero_grad:
-                hook(self._optimizer)
-            self.module.optimizer_zero_grad(progress.epoch, batch_idx, self._optimizer)
         parameters = parameters_of(self._optimizer)
+        if opens:
+            self._open_window(self._optimizer, parameters, batch_idx)
         self._raise_unit(weight, parameters)
         self._weight += weight
         run = None
@@ -116,6 +115,16 @@ class AutomaticOptimization(Optimization):
         self.mark_step()
         for hook in self.after_backward if run else ():
             hook()
+
+    def _open_window(self, optimizer: Optimizer, parameters: list[Tensor], batch_idx: int) -> None:
+        self._unit = self._weight = self._weighted_loss = 0.0
+        for hook in self._before_zero_grad:
+            hook(optimizer)
+        if self._own_zeroing:
+            self.module.optimizer_zero_grad(self.progress.epoch, batch_idx, optimizer)
+        else:  # All that torch's `zero_grad` does, at a tenth of its cost.
+            for parameter in parameters:
+                parameter.grad = None
 
     def _read(self, returned: Any, deal: Round) -> tuple[Tensor | None, float]:
         """The loss and its weight."""

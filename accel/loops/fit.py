@@ -56,7 +56,7 @@ class FitLoop:
                 )
                 return
             self._validation_interval()
-            if trainer._validates:
+            if trainer.enable_validation:
                 trainer._data.streams("val")
             self.metrics.enter_hooks(self.epoch_book)
             self.hooks.call("on_train_start")
@@ -66,13 +66,12 @@ class FitLoop:
                 self._share_flags()
                 while progress.epoch_started or not self._done():
                     self._run_epoch()
-            self.optimization.watch.check()
             self.metrics.enter_hooks(None)
             self.hooks.call("on_train_end")
 
     def _check_sanity(self) -> None:
         trainer = self.trainer
-        if trainer._validates and trainer.num_sanity_val_steps:
+        if trainer.enable_validation and trainer.num_sanity_val_steps:
             trainer.state.stage = "sanity_check"
             rng = resume.get_rng(trainer)
             self.hooks.call("on_sanity_check_start")
@@ -195,6 +194,7 @@ class FitLoop:
     def _end_epoch(self) -> None:
         trainer, progress, metrics = self.trainer, self.progress, self.metrics
         trainer._epoch_is_whole = progress.is_last_batch
+        self.optimization.watch.end_epoch()
         if not progress.is_last_batch:  # A longer run would not have come here, so resuming must not see this.
             self.frozen = {
                 **resume.capture(self),
@@ -231,13 +231,13 @@ class FitLoop:
 
     def _validates_this_epoch(self) -> bool:
         every = self.trainer.check_val_every_n_epoch
-        return self.trainer._validates and (not every or (self.progress.epoch + 1) % every == 0)
+        return self.trainer.enable_validation and (not every or (self.progress.epoch + 1) % every == 0)
 
     def _validation_interval(self) -> int | None:
         """The batches between validations in this epoch; 0 for its end only, None for none by count."""
         trainer = self.trainer
         interval, batches = trainer.val_check_interval, trainer.num_training_batches
-        if not trainer._validates or not isinstance(interval, (int, float)):
+        if not trainer.enable_validation or not isinstance(interval, (int, float)):
             return None
         if isinstance(interval, int) and interval > batches and trainer.check_val_every_n_epoch:
             raise MisconfigurationException(

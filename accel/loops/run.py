@@ -11,10 +11,9 @@ import torch
 
 from accel.callbacks import Checkpoint
 from accel.checkpoint import state
-from accel.checkpoint.files import newest_checkpoint
+from accel.checkpoint.finding import checkpoint_folders, locate
 from accel.checkpoint.loading import read, with_shards
 from accel.checkpoint.weights import plain_state_dict
-from accel.errors import MisconfigurationException
 from accel.fusion import fuse
 from accel.loops import torchmetrics
 from accel.loops.evaluate import evaluate, predict
@@ -72,43 +71,17 @@ def _start_devices(trainer: "Trainer", stack: ExitStack) -> None:
 def _open_checkpoint(trainer: "Trainer", asked: Location, weights_only: bool | None) -> dict[str, Any] | None:
     strategy = trainer.strategy
     checkpoint = trainer.ckpt_path = None
-    if asked is not None:
-        if path := strategy._on_rank_zero("finding the checkpoint", lambda: _locate(trainer, asked)):
-            trainer.ckpt_path = str(path)
-            checkpoint = strategy._together("reading the checkpoint", lambda: read(path, weights_only))
-            notice(f"{'Resuming from' if trainer.state.fn == 'fit' else 'Loading'} {path}")
+    path = None if asked is None else strategy._on_rank_zero("finding the checkpoint", lambda: locate(trainer, asked))
+    if path is not None:
+        trainer.ckpt_path = str(path)
+        checkpoint = strategy._together("reading the checkpoint", lambda: read(path, weights_only))
+        notice(f"{'Resuming from' if trainer.state.fn == 'fit' else 'Loading'} {path}")
     if checkpoint and trainer.state.fn == "fit":
         state.restore_progress(trainer, checkpoint)
         state.resume_logs(trainer, checkpoint)
     for logger in trainer.loggers:
         logger._agree(lambda value: strategy._from_rank("agreeing on the log's folder", value))
     return checkpoint
-
-
-def _locate(trainer: "Trainer", asked: Any) -> Any:
-    if asked == "best":
-        if best := getattr(trainer.checkpoint_callback, "best_model_path", None):
-            return best
-        raise MisconfigurationException(
-            "ckpt_path='best' needs a ModelCheckpoint that has saved in this Trainer's `fit`. Pass a path, or 'last'."
-        )
-    if asked != "last":
-        return asked
-    roots = _checkpoint_folders(trainer) or [trainer.default_root_dir]
-    saves = (
-        [logger.root_dir or logger.save_dir for logger in trainer.loggers] if not _checkpoint_folders(trainer) else []
-    )
-    found = filter(None, map(newest_checkpoint, filter(None, dict.fromkeys([*roots, *saves]))))
-    if newest := max(found, key=lambda path: path.stat().st_mtime_ns, default=None):
-        return newest
-    if trainer.state.fn != "fit":
-        raise MisconfigurationException(f"ckpt_path='last' found no checkpoint under {roots[0]}. Train first.")
-    notice(f"ckpt_path='last' found no checkpoint under {roots[0]}, so training starts fresh.")
-    return None
-
-
-def _checkpoint_folders(trainer: "Trainer") -> list[Any]:
-    return [folder for saver in trainer.checkpoint_callbacks if (folder := getattr(saver, "dirpath", None))]
 
 
 def _call_everywhere(trainer: "Trainer", hook: str) -> None:
@@ -197,7 +170,7 @@ def _save_and_exit(trainer: "Trainer", number: int) -> None:
     if trainer.fast_dev_run:
         notice(f"Stopped by {name}.")
     else:
-        folders = _checkpoint_folders(trainer) or [Path(trainer.default_root_dir, "checkpoints")]
+        folders = checkpoint_folders(trainer) or [Path(trainer.default_root_dir, "checkpoints")]
         path = Path(folders[0], "interrupted.ckpt")
         trainer.save_checkpoint(path)
         notice(f"Stopped by {name} after step {trainer.global_step}. Saved {path}; ckpt_path='last' goes on from it.")

@@ -31,6 +31,11 @@ class LossWatch:
             for entry in losses:
                 self._judge(*entry)
 
+    def end_epoch(self) -> None:
+        """Starting each epoch alike spares a compiling device a new graph."""
+        self.check()
+        self._sum = None
+
     def _judge(self, loss: Tensor, step: int, epoch: int, batch_idx: int) -> None:
         if self._reported or loss.numel() != 1 or math.isfinite(value := loss.item()):
             return
