@@ -89,7 +89,7 @@ class Config:
         return self._build(self._model, Module)
 
     def build_data(self) -> DataModule | None:
-        return self._data and self._build(self._data, DataModule)
+        return self._build(self._data, DataModule) if self._data else None
 
     def migration(self) -> AbstractContextManager[Any]:
         """With `trainer.migrate`, CUDA code needs the rules already while it is imported and built."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from accel.config_merge import COMMAND_LINE
 from accel.config_yaml import Node
 from accel.errors import MisconfigurationException, did_you_mean
 
@@ -53,10 +54,11 @@ class Call(Reference):
             raise self._blame(f"{self.name} raised {_describe(error)}") from error
 
     def _blame(self, problem: str) -> MisconfigurationException:
-        """The error at the argument that it names first, or else at the class."""
+        """The error at an argument that it names, an override for choice, or else at the class."""
         words = re.findall(r"\w+", problem)
         named = [self.node.children[word] for word in words if word in self.node.children]
         quoted = [child for child in self.node.children.values() if problem.startswith(f"{child.value} ")]
+        named.sort(key=lambda child: child.origin != COMMAND_LINE)
         return [*quoted, *named, self.node][0].error(problem, self.key)
 
 
@@ -107,7 +109,7 @@ def import_object(node: Node, key: str, folders: list[Path]) -> Reference:
         if len(parts) > 1:
             raise node.error(f"{name} is Lightning's. Use {found or 'a class built on accel'} instead.", key)
         if found is None:
-            hint = did_you_mean(name, [path.rpartition(".")[2] for path in own.values()])
+            hint = _near_class(name, [path.rpartition(".")[2] for path in own.values()])
             raise node.error(f"{name} is not one of accel's classes. Name its module too: my_module.{name}.{hint}", key)
         name, parts = found, found.split(".")
     if parts[0] not in ("accel", "torch"):
@@ -138,6 +140,11 @@ def import_object(node: Node, key: str, folders: list[Path]) -> Reference:
 def _own_classes() -> dict[str, str]:
     packages = [import_module(f"accel.{name}") for name in _OWN_PACKAGES]
     return {name.lower(): f"{package.__name__}.{name}" for package in packages for name in package.__all__}
+
+
+def _near_class(name: str, names: list[str]) -> str:
+    longer = [full for full in names if full.lower().startswith(name.lower())]  # `csv`, `wandb`
+    return did_you_mean(longer[0] if longer else name, names)
 
 
 def _describe(error: Exception) -> str:

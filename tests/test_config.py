@@ -264,6 +264,7 @@ def test_ddp_works_alone_and_over_another_config():
         ("", "a.yaml: there is no model"),
         ("seed_everything: -1", "a.yaml:1: seed_everything: expected 0 to"),
         ("```yaml\ntrainer:\n```", "a.yaml:1: this line is a Markdown code fence"),
+        ("trainer: {logger: csv}", "Did you mean 'CSVLogger'"),
         ("- a list", "a config is a mapping"),
         ("trainer:\n---\nmodel:", "a.yaml:3: a second YAML document"),
         ("fallback: nothing", "a.yaml:1: fallback: nothing is neither"),

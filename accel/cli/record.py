@@ -62,11 +62,11 @@ class RecordConfig(Callback):
         self.config = config
         self.path: Path | None = None
 
-    def on_save_checkpoint(self, trainer: "Trainer", module: "Module", checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: "Trainer", pl_module: "Module", checkpoint: dict[str, Any]) -> None:
         if self.config.seed_everything is not False:
             checkpoint[_SEED_KEY] = self.config.seed_everything
 
-    def on_fit_start(self, trainer: "Trainer", module: "Module") -> None:
+    def on_fit_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         if self.path or not trainer.is_global_zero or trainer.fast_dev_run:
             return
         if self.config.ckpt_path == "last":

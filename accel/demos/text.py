@@ -110,7 +110,7 @@ class CharTransformer(Module):
         checkpoint["vocabulary"] = self.vocabulary
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.vocabulary = checkpoint["vocabulary"]
+        self.vocabulary = checkpoint.get("vocabulary", "")  # Another model's weights are refused right after this.
         self._share_vocabulary()
 
     @torch.no_grad()

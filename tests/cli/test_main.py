@@ -35,6 +35,7 @@ def test_commands_that_touch_a_device_can_simulate_one(command, capsys):
         (["fit", "text", "--trainer.max_epochs=3"], "take no dashes"),
         (["fit", "text", "=3"], "is not like"),
         (["fit", "text", "model.lrr=3"], "command line: model.lrr"),
+        (["fit", "text", "model.heads=5"], "command line: model: "),
         (["fit", "text", "model.lr=[1"], "command line: model.lr: this is not valid YAML"),
         (["fit", "text", "--simulate", "hpu:0"], "NAME:COUNT"),
         (["fit", "text", "--simulate", "abacus"], "abacus"),

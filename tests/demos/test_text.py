@@ -1,3 +1,4 @@
+import json
 import math
 import re
 from collections import Counter
@@ -7,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import accel
 from accel.cli import main
 from accel.demos.text import CharTransformer, TextData
 from accel.demos.text_data import language_reference
-from tests.cli.helpers import TINY, refusal, results, write_text
+from tests.cli.helpers import TINY, in_new_process, refusal, results, write_text
 
 
 def test_the_reference_has_no_paragraph_twice():
@@ -43,6 +45,27 @@ def test_the_model_cannot_see_ahead():
     changed = torch.cat([codes[:, :40], torch.zeros(1, 24, dtype=torch.long)], dim=1)
     torch.testing.assert_close(model(codes)[:, :40], model(changed)[:, :40])
     assert not torch.allclose(model(codes)[:, 40], model(changed)[:, 40])
+
+
+@pytest.mark.slow
+def test_the_training_step_compiles_once_as_one_graph():
+    graphs = []
+    model = torch.compile(
+        CharTransformer(width=16), fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph.forward
+    )
+    trainer = accel.Trainer(accelerator="cpu", max_epochs=2, limit_val_batches=0, enable_checkpointing=False)
+    trainer.fit(model, TextData(batch_size=2, windows_per_epoch=6))
+    assert (trainer.global_step, len(graphs)) == (6, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["hpu", "mps"])
+def test_a_simulated_device_gives_the_loss_of_the_cpu(device, capsys):
+    words = ["fit", "text", *TINY, write_text(), "trainer.max_epochs=1"]
+    simulated = in_new_process(*words, "--simulate", device, "--json")
+    assert f"1 x {device} (simulated)" in simulated.stderr
+    expected = results(capsys, *words, "trainer.accelerator=cpu")["metrics"]
+    assert json.loads(simulated.stdout)["metrics"] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_run_ends_with_its_metrics_a_sample_and_the_checkpoint(capsys):
