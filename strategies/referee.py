@@ -1,7 +1,7 @@
 """A thread on rank 0 that hears every rank, decides whether the run has failed, and says why, once.
 
-Ranks send `report` (asked or not), `interrupted` and `leaving`. The referee sends `ask`, `someone left`, and its
-verdicts: `carry on` and `stop`.
+A rank's `alarm` opens a hearing: the referee sends `ask` with the hearing's number, each rank sends its `answer`, and
+the verdict is `carry on` or `stop`. Ranks also send `interrupted` and `leaving`, and are told when `someone left`.
 """
 
 import json
@@ -46,7 +46,7 @@ class Referee:
         self.left: set[int] = set()
         self._world_size = len(links)
         self._reports: dict[int, Report] = {}
-        self._hearing_ends = float("inf")
+        self._hearing, self._hearing_ends = 0, float("inf")
         self._thread = threading.Thread(target=self._run, name="accel-referee", daemon=True)
         self._thread.start()
 
@@ -68,8 +68,10 @@ class Referee:
             rank, (kind, content) = ranks[link], receive(link)
             if kind == "interrupted":
                 return f"Rank {rank} was interrupted, so all ranks stop.", INTERRUPTED
-            if kind == "report":
-                self._hear(rank, Report(**content))
+            if kind in ("alarm", "answer"):
+                hearing, report = content
+                if kind == "alarm" or hearing == self._hearing:  # An answer can cross with `carry on`.
+                    self._hear(rank, Report(**report))
                 continue
             if kind == "closed":
                 del self.links[rank]
@@ -83,7 +85,7 @@ class Referee:
     def _hear(self, rank: int, report: Report) -> None:
         if not self._reports:
             self._hearing_ends = time.monotonic() + HEARING
-            self._tell_all("ask")
+            self._tell_all("ask", self._hearing)
         if report.error:
             self._reports.pop(rank, None)  # Errors stay in the order in which they came.
         self._reports.setdefault(rank, report)
@@ -91,7 +93,7 @@ class Referee:
     def _judge(self) -> tuple[str, int] | None:
         errors = [report.error for report in self._reports.values() if report.error]
         if len(errors) == self._world_size and len(set(errors)) == 1:
-            self._reports, self._hearing_ends = {}, float("inf")
+            self._reports, self._hearing, self._hearing_ends = {}, self._hearing + 1, float("inf")
             self._tell_all("carry on")
         all_heard = self._reports and len(self._reports.keys() | self.left) == self._world_size
         if time.monotonic() < self._hearing_ends and (errors or not all_heard):

@@ -95,7 +95,7 @@ class Membership:
         if isinstance(error, KeyboardInterrupt):
             self._raise_alarm("interrupted")
         else:
-            self._raise_alarm("report", report_error(error, self._exchange))
+            self._raise_alarm("alarm", report_error(error, self._exchange))
         if self._verdicts.get() == "carry on":
             error.on_all_ranks = True  # type: ignore[attr-defined]
 
@@ -111,10 +111,10 @@ class Membership:
         self._verdict_due = min(self._verdict_due, time.monotonic() + HEARING + 3)
         self._send(kind, report)
 
-    def _send(self, kind: str, report: Report | None = None) -> None:
+    def _send(self, kind: str, report: Report | None = None, hearing: int | None = None) -> None:
         with self._sending:
             if self._link:
-                send(self._link, kind, report and asdict(report))
+                send(self._link, kind, report and (hearing, asdict(report)))
 
     def _report(self) -> Report:
         handled = sys._current_exceptions().get(self._thread_id)
@@ -145,7 +145,7 @@ class Membership:
                     show(f"Rank 0 {describe_exit(None)}, so all ranks stop.")
                 return 0 if self._leaving else 1
             if kind == "ask" and self._verdict_due == _NEVER:
-                self._send("report", self._report())
+                self._send("answer", self._report(), hearing=content)
             if kind == "carry on":
                 self._verdict_due = _NEVER
                 self._verdicts.put(kind)
@@ -159,7 +159,7 @@ class Membership:
                 if blocked and interrupts > 1 and self._signals in ready:
                     self._raise_alarm("interrupted")
                 elif now - self._waiting_since > self._timeout or now - last_free > _DRAIN:
-                    self._raise_alarm("report", self._report())
+                    self._raise_alarm("alarm", self._report())
             elif now > self._verdict_due and self.cluster.rank > 0 and not ready:
                 self._give_up_on_rank_zero()
                 return 1
