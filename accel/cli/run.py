@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
         sys.path[0] = os.path.dirname(path.resolve())
     try:
         exec(compile(source, str(path), "exec", dont_inherit=True), vars(script))
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # Without this frame.
         sys.excepthook(type(error), error, error.__traceback__)
-        return 1
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0

@@ -1,19 +1,17 @@
-"""The devices, memory and random numbers of `torch.cuda`."""
+"""The devices and memory of `torch.cuda`."""
 
 import os
-import secrets
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from accel.migration.patches import assign, provides, replaces, stand_in_class, wraps
+from accel.migration.patches import assign, provides, replaces
 from accel.migration.report import is_script
-from accel.migration.state import Migration, arrow
+from accel.migration.state import Migration
 
 _ARCHITECTURES = (50, 60, 70, 75, 80, 86, 89, 90, 100, 120)
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
@@ -265,100 +263,3 @@ def _empty_cache(m: Migration) -> None:
 @replaces("torch.cuda.set_per_process_memory_fraction")
 def _set_per_process_memory_fraction(m: Migration, fraction: float, device: Any = None) -> None:
     m.target.driver.set_per_process_memory_fraction(fraction, *([] if device is None else [_index(m, device)]))
-
-
-# Random numbers. A device without a generator of its own draws from the CPU's.
-
-
-def _has_generator(m: Migration) -> bool:
-    return not m.target.is_cpu and (m.target.driver is None or m.target.has("manual_seed"))
-
-
-@replaces("torch.cuda.manual_seed")
-def _manual_seed(m: Migration, seed: int) -> None:
-    m.memory["seed"] = seed = int(seed)
-    if _has_generator(m):
-        m.accelerator.manual_seed(seed, m.device())
-    else:
-        torch.default_generator.manual_seed(seed)
-
-
-@replaces("torch.cuda.manual_seed_all")
-def _manual_seed_all(m: Migration, seed: int) -> None:
-    _manual_seed(m, seed)
-    if m.target.has("manual_seed_all"):
-        m.target.driver.manual_seed_all(int(seed))
-
-
-replaces("torch.cuda.seed")(lambda m: _manual_seed(m, secrets.randbits(62)))
-replaces("torch.cuda.seed_all")(lambda m: _manual_seed_all(m, secrets.randbits(62)))
-
-
-@replaces("torch.cuda.initial_seed")
-def _initial_seed(m: Migration) -> int:
-    if m.target.has("initial_seed"):
-        return m.target.driver.initial_seed()
-    return m.memory["seed"] if _has_generator(m) and "seed" in m.memory else torch.initial_seed()
-
-
-@wraps("torch.manual_seed")
-def _seed_everything(m: Migration, call: str, original: Any, seed: int) -> torch.Generator:
-    generator = original(seed)
-    m.memory["seed"] = int(seed)
-    if m.target.type == "xla":  # torch seeds every other device itself.
-        m.note(call)
-        _manual_seed(m, seed)
-    return generator
-
-
-@replaces("torch.cuda.get_rng_state")
-def _get_rng_state(m: Migration, device: Any = "cuda") -> torch.Tensor:
-    state = m.accelerator.get_rng_state(m.device(device))
-    return torch.get_rng_state() if state is None else torch.as_tensor(state, device="cpu")
-
-
-@replaces("torch.cuda.set_rng_state")
-def _set_rng_state(m: Migration, new_state: torch.Tensor, device: Any = "cuda") -> None:
-    if new_state.shape != _get_rng_state(m, device).shape:
-        warnings.warn(f"This random state is not one of {m.target.name}'s, and is not restored.", stacklevel=3)
-    elif m.accelerator.get_rng_state(m.device(device)) is None:
-        torch.set_rng_state(new_state)
-    else:
-        m.accelerator.set_rng_state(new_state if new_state.dim() else int(new_state), m.device(device))
-
-
-@replaces("torch.cuda.get_rng_state_all")
-def _get_rng_state_all(m: Migration) -> list[torch.Tensor]:
-    return [_get_rng_state(m, index) for index in range(m.target.count)]
-
-
-@replaces("torch.cuda.set_rng_state_all")
-def _set_rng_state_all(m: Migration, new_states: Iterable[torch.Tensor]) -> None:
-    for index, state in zip(range(m.target.count), new_states, strict=False):
-        _set_rng_state(m, state, index)
-
-
-@replaces("torch.random.fork_rng")
-@contextmanager
-def _fork_rng(m: Migration, devices: Any = None, enabled: bool = True, *names: str, **others: str) -> Iterator[None]:
-    states = (torch.get_rng_state(), _get_rng_state_all(m) if devices != [] else []) if enabled else None
-    try:
-        yield
-    finally:
-        if states:
-            torch.set_rng_state(states[0])
-            _set_rng_state_all(m, states[1])
-
-
-@provides("torch.Generator")
-def _generator(call: str, _: Migration) -> type:
-    def build(device: Any = "cpu") -> torch.Generator:
-        m = Migration.active
-        if m is None or not (m.translate(device) or m.is_target(device)):
-            return torch.Generator(device)
-        used = m.device(device) if m.target.driver else torch.device("cpu")  # XLA takes the CPU's generators.
-        if str(used) != str(device):
-            m.note(call, arrow(device, used))
-        return torch.Generator(used)
-
-    return stand_in_class(call, build, lambda value: isinstance(value, torch.Generator), torch.Generator)

@@ -5,23 +5,28 @@ replacement to the script and the original to torch. So torch keeps its own view
 it builds on first use can come to hold a replacement.
 """
 
+import dis
 import functools
 import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 
-from accel.migration.report import is_script
+from accel.migration.report import is_script, module_of
 from accel.migration.rules import BLOCKING, IGNORED, usual_name
 from accel.migration.state import Migration
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_CUDA_MODULES = "memory random streams graphs amp comm nvtx profiler nccl jiterator tunable".split()  # noqa: SIM905
+_CUDA_MODULES = ("memory", "random", "streams", "graphs", "nccl", "jiterator", "tunable")
+_COMPILER = (
+    *(f"torch._dynamo.{name}" for name in ("variables.", "guards", "source", "eval_frame", "external_utils")),
+    "torch.nn.modules.module",
+)
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {}
 WRAPPERS: dict[str, tuple[Callable[..., Any], bool]] = {}
@@ -76,11 +81,14 @@ def install(migration: Migration, undo: ExitStack) -> None:
     for home in sorted(homes):
         if home.startswith("torch.distributed") and not torch.distributed.is_available():
             continue
-        module = import_module(home)
-        shown = {name: _unruled(f"{home}.{name}", value) for name, value in vars(module).items()}
-        shown = {name: None if usual_name(f"{home}.{name}") in migration.rules else shown[name] for name in shown}
-        shown |= {name: views[call] for name in shown if (call := usual_name(f"{home}.{name}")) in views}
-        _show(undo, module, {name: value for name, value in shown.items() if value is not None})
+        module, shown = import_module(home), {}
+        for name, value in vars(module).items():
+            call = usual_name(f"{home}.{name}")
+            if call in views:
+                shown[name] = views[call]
+            elif call not in migration.rules and _is_cuda_call(call, value):
+                shown[name] = _refusing(call, value)
+        _show(undo, module, shown)
 
 
 def assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -155,23 +163,33 @@ def no_rule(call: str, target: str) -> str:
     return f"accel has no rule that carries {call} to {target}. Remove the call, or use the device's own."
 
 
-def _unruled(call: str, original: Any) -> Any:
-    """For a public function or class of torch.cuda, one that refuses by name. None for anything else."""
-    if not call.startswith("torch.cuda.") or "._" in call or not callable(original):
-        return None
-    if not str(getattr(original, "__module__", "")).startswith("torch.cuda"):
-        return None
-    if isinstance(original, type) and issubclass(original, BaseException):
-        return None
+def _is_cuda_call(call: str, value: Any) -> bool:
+    """Whether this is a public function or class of torch.cuda, other than an exception."""
+    if not call.startswith("torch.cuda.") or "._" in call or not callable(value):
+        return False
+    is_exception = isinstance(value, type) and issubclass(value, BaseException)
+    return str(getattr(value, "__module__", "")).startswith("torch.cuda") and not is_exception
 
+
+def _refusing(call: str, original: Any) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> Any:
         if Migration.active is None:
             return original(*args, **kwargs)
-        raise NotImplementedError(no_rule(usual_name(call), Migration.active.target.name))
+        raise NotImplementedError(no_rule(call, Migration.active.target.name))
 
     if isinstance(original, type):
         return stand_in_class(call, refuse, lambda instance: isinstance(instance, original))
     return functools.wraps(original)(refuse)
+
+
+def _reads_for_script(frame: FrameType) -> bool:
+    """Whether a lookup is the script's, or is made on its behalf while torch.compile traces and guards its code.
+
+    Those come from within a call, `getattr` or C++, whereas torch's own use of a name is an instruction of its own.
+    """
+    return is_script(frame) or (
+        module_of(frame).startswith(_COMPILER) and "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    )
 
 
 def _show(undo: ExitStack, module: ModuleType, replacements: dict[str, Any]) -> None:
@@ -182,7 +200,7 @@ def _show(undo: ExitStack, module: ModuleType, replacements: dict[str, Any]) -> 
 
         def read(_: Any) -> Any:
             value = members[name]  # What the script has assigned itself stays.
-            return replacement if value is original and is_script(sys._getframe(1)) else value
+            return replacement if value is original and _reads_for_script(sys._getframe(1)) else value
 
         def write(_: Any, value: Any) -> None:
             members[name] = original if value is replacement else value

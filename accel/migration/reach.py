@@ -1,5 +1,6 @@
 """Carries a migration to where a torch function mode does not go by itself: threads, backward and child processes."""
 
+import functools
 import json
 import multiprocessing.process
 import multiprocessing.spawn
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 
 from accel.accelerators import Accelerator, registry
 from accel.migration.patches import assign
@@ -50,6 +51,25 @@ def follow_backward(m: Migration, undo: ExitStack) -> None:
 
     assign(undo, torch.autograd, "_engine_run_backward", run_backward)
     undo.callback(register_optimizer_step_post_hook(lambda *_: m.accelerator.mark_step()).remove)
+
+
+def spare_optimizers(undo: ExitStack) -> None:
+    """Most of a step's torch calls are the optimizer's, which has no use for the mode and would pay for it in each."""
+
+    def spared(update: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(update)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            modes = () if torch.compiler.is_compiling() else _get_current_function_mode_stack()
+            if not modes or not isinstance(modes[-1], MigrationMode):
+                return update(*args, **kwargs)
+            with _pop_mode_temporarily():
+                return update(*args, **kwargs)
+
+        return run
+
+    for name in ("adam", "sgd"):
+        module = sys.modules[f"torch.optim.{name}"]
+        assign(undo, module, name, spared(getattr(module, name)))
 
 
 def follow_children(m: Migration, undo: ExitStack, start: Callable[..., None], inherited: str | None) -> None:

@@ -7,6 +7,7 @@ Intel's table follow the same scheme.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -15,10 +16,11 @@ from accel.migration.target import Target, short
 MATCHED, MODIFIED, IGNORED, BLOCKING = VERDICTS = "matched", "modified", "ignored", "blocking"
 _STATUS = {MATCHED: "match", MODIFIED: "modified", IGNORED: "mismatch", BLOCKING: "mismatch"}
 
-FACTORIES = """
-    empty empty_like empty_strided zeros zeros_like ones ones_like full full_like eye arange range rand rand_like randn
-    randn_like randint randint_like randperm tensor as_tensor linspace logspace normal
-""".split()  # noqa: SIM905
+FACTORIES = (
+    *("empty", "empty_like", "empty_strided", "zeros", "zeros_like", "ones", "ones_like", "full", "full_like", "eye"),
+    *("arange", "range", "linspace", "logspace", "tensor", "as_tensor"),
+    *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "normal"),
+)
 TENSOR_TYPES = {
     "BFloat16Tensor": torch.bfloat16,
     "BoolTensor": torch.bool,
@@ -31,12 +33,16 @@ TENSOR_TYPES = {
     "LongTensor": torch.int64,
     "ShortTensor": torch.int16,
 }
-NVML_ANSWERED = """
-    Init Shutdown DeviceGetCount DeviceGetHandleByIndex DeviceGetName DeviceGetMemoryInfo
-""".split()  # noqa: SIM905
+NVML_ANSWERED = ("Init", "Shutdown", "DeviceGetCount", "DeviceGetHandleByIndex", "DeviceGetName", "DeviceGetMemoryInfo")
 NVML_CALLS = (
-    NVML_ANSWERED
-    + ["DeviceClearCpuAffinity", "DeviceGetClockInfo", "DeviceGetCpuAffinity", "DeviceGetCurrentClocksThrottleReasons", "DeviceGetHandleByUUID", "DeviceGetMaxClockInfo", "DeviceGetMemoryErrorCounter", "DeviceGetMinorNumber", "DeviceGetPerformanceState", "DeviceGetPersistenceMode", "DeviceGetPowerManagementDefaultLimit", "DeviceGetPowerUsage", "DeviceGetSerial", "DeviceGetTemperature", "DeviceGetTemperatureThreshold", "DeviceGetTotalEnergyConsumption", "DeviceGetUUID", "DeviceGetUtilizationRates", "DeviceGetViolationStatus", "DeviceRegisterEvents", "DeviceSetCpuAffinity", "EventSetCreate", "EventSetFree", "EventSetWait"]
+    *NVML_ANSWERED,
+    *("DeviceGetHandleByUUID", "DeviceGetUUID", "DeviceGetSerial", "DeviceGetMinorNumber", "DeviceGetPersistenceMode"),
+    *("DeviceGetCpuAffinity", "DeviceSetCpuAffinity", "DeviceClearCpuAffinity", "DeviceGetMemoryErrorCounter"),
+    *("DeviceGetClockInfo", "DeviceGetMaxClockInfo", "DeviceGetCurrentClocksThrottleReasons"),
+    *("DeviceGetPowerUsage", "DeviceGetPowerManagementDefaultLimit", "DeviceGetTotalEnergyConsumption"),
+    *("DeviceGetTemperature", "DeviceGetTemperatureThreshold", "DeviceGetViolationStatus"),
+    *("DeviceGetPerformanceState", "DeviceGetUtilizationRates"),
+    *("DeviceRegisterEvents", "EventSetCreate", "EventSetFree", "EventSetWait"),
 )
 
 # The modules whose names their parent package also exports.
@@ -49,6 +55,7 @@ _REEXPORTED = re.compile(
 _SYNONYMS = {"torch.amp.autocast": "torch.autocast", "torch.nn.parallel.DataParallel": "torch.nn.DataParallel"}
 
 
+@cache
 def usual_name(name: str) -> str:
     """One spelling for each call: `torch.cuda.memory.empty_cache` is `torch.cuda.empty_cache`."""
     name = _REEXPORTED.sub("", name)
@@ -141,7 +148,7 @@ def _devices(t: Target) -> Iterator[Rule]:
         ("synchronize", MATCHED, f"Waits for {t.name} to finish its work."),
         ("get_device_name", MATCHED, f"The name of the {t.name} device."),
         ("get_device_capability", MODIFIED, "The latest CUDA capability, or (7, 5) on a device without bfloat16."),
-        ("get_device_properties", MODIFIED, "The device's name and memory, with that capability."),
+        ("get_device_properties", MODIFIED, "The device's name and memory, and get_device_capability's answer."),
         ("get_arch_list", MODIFIED, "A fixed list of CUDA architectures."),
         ("is_bf16_supported", MATCHED, f"Whether {t.name} has bfloat16."),
         ("get_sync_debug_mode", MODIFIED, "The mode last set, or 0."),
@@ -232,7 +239,8 @@ def _streams(t: Target) -> Iterator[Rule]:
         verdict, effect = MATCHED, "Uses XPUGraph."
     else:
         verdict, effect = MODIFIED, f"A graph {replayed}."
-    yield from _each("torch.cuda.graphs", "CUDAGraph graph is_current_stream_capturing", verdict, effect)
+    yield from _each("torch.cuda.graphs", "CUDAGraph graph", verdict, effect)
+    yield Rule("torch.cuda.graphs.is_current_stream_capturing", MATCHED, "Whether a graph is being captured.")
     effect = "Graphs the callables where the driver has graphs, and otherwise returns them as they are."
     yield Rule("torch.cuda.graphs.make_graphed_callables", verdict, effect)
     yield Rule("torch.cuda.graphs.graph_pool_handle", IGNORED, "Returns None.")

@@ -134,7 +134,7 @@ class _Reader:
             elif isinstance(node, ast.Call) and (rule := self._call(node)):
                 # In a chain over several lines, a method stands where its name does.
                 found.append((node.func.end_lineno or node.lineno, rule))
-            elif (isinstance(node, (ast.Attribute, ast.Name)) and id(node) not in inner and (rule := self._use(node))) or (isinstance(node, ast.Compare) and (rule := self._comparison(node))):
+            elif id(node) not in inner and (rule := self._comparison(node) or self._use(node)):
                 found.append((node.lineno, rule))
         return sorted(found, key=lambda item: item[0])
 
@@ -238,8 +238,10 @@ class _Reader:
             names_cuda = True
         return self._rules.get(f"torch.Tensor.{method}") if names_cuda else None
 
-    def _use(self, node: ast.Attribute | ast.Name) -> Rule | None:
+    def _use(self, node: ast.AST) -> Rule | None:
         """A name that is not called here: a flag, a decorator, a base class, a type that is passed on."""
+        if not isinstance(node, (ast.Attribute, ast.Name)):
+            return None
         name = self._name(node)
         if getattr(node, "attr", "") == "is_cuda":
             return self._rules["torch.Tensor.is_cuda"]
@@ -254,8 +256,8 @@ class _Reader:
             return rule if rule and rule.verdict != BLOCKING else None
         return self._foreign(name) if name in ("triton.jit", "numba.cuda.jit") else None
 
-    def _comparison(self, node: ast.Compare) -> Rule | None:
-        sides = [node.left, *node.comparators]
+    def _comparison(self, node: ast.AST) -> Rule | None:
+        sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
         if any(isinstance(side, ast.Constant) and side.value == "cuda" for side in sides) and any(
             isinstance(side, ast.Attribute) and side.attr == "type" for side in sides
         ):

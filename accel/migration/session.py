@@ -11,7 +11,9 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_m
 
 from accel.accelerators import Accelerator, registry
 from accel.errors import MisconfigurationException
-from accel.migration import cuda, distributed, libraries, models, patches, precision, reach, streams  # noqa: F401
+
+# Importing these registers the code of their rules.
+from accel.migration import cuda, distributed, libraries, models, patches, precision, randomness, reach, streams  # noqa: F401
 from accel.migration.state import Migration
 from accel.migration.target import Target
 from accel.migration.tensors import MigrationMode
@@ -42,7 +44,7 @@ def migrate(to: str | Accelerator | None = None, *, log: str | os.PathLike[str] 
             yield
     finally:
         if migration.pid == os.getpid():
-            if not outer and not target.is_cuda:
+            if not outer and migration.report.rows():
                 notice(str(migration.report))
             if log_path:
                 log_path.write_text(f"{migration.report}\n", encoding="utf-8")
@@ -75,6 +77,7 @@ def _start(migration: Migration, undo: ExitStack, parents_folder: str | None = N
     libraries.install(undo)
     reach.follow_threads(undo)
     reach.follow_backward(migration, undo)
+    reach.spare_optimizers(undo)
     mode = MigrationMode()
     _push_mode(mode)
     undo.callback(_remove, mode)
@@ -95,6 +98,9 @@ def _restore_defaults_later(undo: ExitStack) -> None:
     def default_device() -> torch.device | None:
         return getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", None)
 
-    device = default_device()
-    undo.callback(lambda: default_device() == device or torch.set_default_device(device))
+    def restore(device: torch.device | None) -> None:
+        if default_device() != device:
+            torch.set_default_device(device)
+
+    undo.callback(restore, default_device())
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -71,7 +71,7 @@ def read_cells(path: Path) -> list[tuple[int | None, str]]:
 
 
 def _decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # Knows UTF-16 and UTF-32, with a byte order mark or without.
+    encoding: str = json.detect_encoding(data)  # Knows UTF-16 and UTF-32, with a byte order mark or without.
     try:
         if encoding.startswith("utf-8"):
             encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]

@@ -244,7 +244,8 @@ def load():
         assert torch.load(io.BytesIO(file), map_location=where)["x"].device.type == "cpu"
     own = io.BytesIO()
     torch.save(torch.ones(1).cuda(), own)
-    placed(torch.load(io.BytesIO(own.getvalue()), map_location={"cuda:0": "cuda:1"}))
+    assert torch.load(io.BytesIO(own.getvalue()), map_location={"cuda:0": "cpu"}).device.type == "cpu"
+    placed(torch.load(io.BytesIO(own.getvalue())))
 
 
 # Devices

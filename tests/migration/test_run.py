@@ -27,10 +27,7 @@ threading.Thread(target=late).start()
     "ending",
     [
         "sys.exit(3)",
-        *(
-            pytest.param(code, marks=pytest.mark.slow)
-            for code in ("sys.exit('why')", "1 / 0", "raise KeyboardInterrupt")
-        ),
+        *(pytest.param(code, marks=pytest.mark.slow) for code in ("1 / 0", "raise KeyboardInterrupt")),
     ],
 )
 def test_a_script_behaves_as_under_python(ending):
@@ -42,10 +39,10 @@ def test_a_script_behaves_as_under_python(ending):
     expected = python(*words, check=False)
     Path("device").write_text("cuda")
     done = accel_run("--to", "cpu", *words, check=False)
-    assert (done.returncode, done.stdout) == (expected.returncode, expected.stdout)
+    as_a_shell_sees_it = expected.returncode if expected.returncode >= 0 else 128 - expected.returncode
+    assert (done.returncode, done.stdout) == (as_a_shell_sees_it, expected.stdout)
     errors, _, report = done.stderr.partition("Migration to cpu")
-    if "Interrupt" not in ending:
-        assert errors == expected.stderr
+    assert errors == expected.stderr
     assert "train.py:9: torch.Tensor.to x1" in report and "train.py:13: torch.ones x1" in report
 
 

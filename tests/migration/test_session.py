@@ -66,7 +66,7 @@ def test_leaving_restores_everything_even_after_an_error():
 
 
 def test_importing_patches_nothing():
-    code = "import torch, sys, accel; from accel import migrate; print(type(torch.cuda) is type(sys), 'apex' in sys.modules)"
+    code = "import torch, sys; from accel import migrate; print(type(torch.cuda) is type(sys), 'apex' in sys.modules)"
     assert python("-c", f"{code}; print(torch.ones(1).is_cuda)").stdout.split() == ["True", "False", "False"]
 
 
@@ -223,7 +223,7 @@ def test_compiled_code_is_migrated():
         x = x.cuda() + torch.arange(2, device="cuda").to("cuda:0", torch.float32)
         with torch.autocast("cuda"):
             y = x @ torch.eye(2, device=torch.device("cuda"))
-        if torch.cuda.is_available() and y.is_cuda:
+        if torch.cuda.is_available():
             torch.cuda.synchronize()
             return y, x.half()
         return None
