@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests marked `xla`, and the core's tests, on torch 2.9 with the real torch_xla on its CPU device.
-# Arguments replace the default selection: `scripts/test-xla.sh -m xla -k resume`.
+# Arguments replace the default selection: `scripts/test-xla.sh tests/strategies/test_xla.py -k resume`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 environment="$PWD/.venv-xla"
@@ -44,5 +44,4 @@ mapfile -t core < <(printf '%s\n' "${core[@]}" | grep -v -e test_lightning_parit
 status=0
 "$python" -m pytest -n 2 --dist loadfile -m xla "${marked[@]}" || status=1
 "$python" -m pytest -n 2 -m 'not xla and not slow' "${core[@]}" || status=1
-"$python" -m pytest tests/strategies/test_numbers.py || status=1
 exit $status

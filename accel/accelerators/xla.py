@@ -48,6 +48,8 @@ class XLAAccelerator(Accelerator):
                 f"This process has used all XLA devices as one, so {device} is gone. Pass devices=1, or start anew."
             )
         xla_module().device(device.index)
+        # Autograd has no thread for XLA if a backward pass ran before the import, and one device needs none.
+        torch.autograd.set_multithreading_enabled(False)
         # torch.manual_seed does not reach XLA, so follow the host's generator, without drawing from it.
         self.manual_seed(zlib.crc32(torch.get_rng_state().numpy().tobytes()), device)
         # Left alone, a TPU multiplies float32 in bfloat16. The public setter warns on every call, even the first.
@@ -137,14 +139,16 @@ class XLAAccelerator(Accelerator):
         xla_module("core.xla_model").wait_device_ops()
 
     def manual_seed(self, seed: int, device: torch.device) -> None:
-        self.set_rng_state(seed, device)
+        xla_module("core.xla_model").set_rng_state(seed % 2**64, str(device))
 
-    def get_rng_state(self, device: torch.device) -> int:
-        return xla_module("core.xla_model").get_rng_state(str(device))
+    def get_rng_state(self, device: torch.device) -> torch.Tensor:
+        """Bytes, as on other devices. XLA's own state is an integer too large for int64."""
+        state = xla_module("core.xla_model").get_rng_state(str(device))
+        return torch.tensor(list(state.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")
 
     def set_rng_state(self, state: Any, device: torch.device) -> None:
         if state is not None:
-            xla_module("core.xla_model").set_rng_state(state, str(device))
+            self.manual_seed(int.from_bytes(state.tolist(), "little"), device)
 
 
 def _keep_identity(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

@@ -87,10 +87,11 @@ def assert_same(model, expected, tolerance=1e-5):
 
 @scenario
 def weights_match_the_cpu(devices):
-    model = Net()
+    assert "torch_xla" not in sys.modules  # This goes first, so that autograd starts before torch_xla is there.
+    model, expected = Net(), train_plainly(Net(), loader(batch_size=BATCH * devices))
     trainer(devices).fit(model, loader())
     assert model.seen == {("xla", torch.float32, BATCH * devices)}
-    assert_same(model, train_plainly(Net(), loader(batch_size=BATCH * devices)))
+    assert_same(model, expected)
 
 
 @scenario
@@ -212,7 +213,6 @@ def checkpoints_move_between_xla_and_the_cpu(devices):
     def on_cpu(epochs):
         return accel.Trainer(accelerator="cpu", max_epochs=epochs, logger=False, enable_checkpointing=False)
 
-    model = Net()
     for index, run in enumerate([on_cpu(1), trainer(devices, max_epochs=2), on_cpu(3)]):
         size = BATCH if run.plan.accelerator == "xla" else BATCH * devices
         run.fit(model := Net(), loader(batch_size=size), ckpt_path="moved.ckpt" if index else None)
