@@ -13,7 +13,7 @@ from accel.trainer import Trainer
 
 EPOCHS = 4
 _TOKENS, _WIDTH, _SAMPLES, _BATCH = 12, 16, 48, 16
-_OPTIMIZERS = {
+_OPTIMIZERS: dict[str, Any] = {
     "SGD": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
     "AdamW": partial(torch.optim.AdamW, lr=0.02, weight_decay=0.1),
     # For 16 bits, where the usual eps turns rounding noise in a gradient into a whole step, or is zero.
