@@ -2,7 +2,7 @@
 seed_everything: 0
 trainer:
   accelerator: auto
-  devices: 1
+  devices: auto
   max_epochs: 10
   log_every_n_steps: 10
 model:

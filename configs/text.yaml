@@ -2,7 +2,7 @@
 seed_everything: 0
 trainer:
   accelerator: auto
-  devices: 1
+  devices: auto
   max_epochs: 4
 model:
   class_path: accel.demos.text.CharTransformer

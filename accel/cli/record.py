@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from accel.atomic import replacing
 from accel.callbacks.base import Callback
-from accel.checkpoint.files import newest_checkpoint, read_checkpoint
+from accel.checkpoint.files import read_checkpoint
+from accel.checkpoint.finding import last_checkpoint
 from accel.config import Config
 from accel.strategies.cluster import detect_cluster
 from accel.strategies.launch import join
@@ -42,17 +43,10 @@ def seed_all_ranks(config: Config) -> None:
 
 
 def _choose_seed(config: Config) -> None:
-    path = _last_checkpoint(config.build_trainer()) if config.ckpt_path == "last" else config.ckpt_path
+    path = last_checkpoint(config.build_trainer()) if config.ckpt_path == "last" else config.ckpt_path
     if path:
         config.seed_everything = read_checkpoint(path).get(_SEED_KEY)
     config.seed()
-
-
-def _last_checkpoint(trainer: "Trainer") -> Path | None:
-    folders = [saver.dirpath for saver in trainer.checkpoint_callbacks if getattr(saver, "dirpath", None)]
-    folders = folders or [trainer.default_root_dir, *(log.root_dir or log.save_dir for log in trainer.loggers)]
-    found = filter(None, map(newest_checkpoint, filter(None, folders)))
-    return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
 
 
 class RecordConfig(Callback):

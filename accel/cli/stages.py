@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
     if args.print_config:
         print(config.to_yaml(), end="")
     elif results is not None:
-        print_json(_as_json(results)) if args.json else _print_results(results)
+        show = _print_as_json if args.json else _print_results
+        show(results)
     return 0
 
 
@@ -90,12 +91,9 @@ def _check_files(config: "Config", args: argparse.Namespace) -> None:
 
 
 def _fit_results(trainer: "Trainer", model: "Module") -> dict[str, Any]:
-    import torch
-
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-    # As a step and on every rank, because a sharded model needs that for a forward pass.
-    with torch.no_grad():
-        report = trainer.strategy._wrap_step(getattr(model.eval(), "fit_report", dict))()
+    # On every rank, because a sharded model needs them all for a forward pass.
+    report: dict[str, str] = getattr(model.eval(), "fit_report", dict)()
     return {"step": trainer.global_step, "metrics": metrics, "report": report}
 
 
@@ -130,6 +128,10 @@ def _print_results(results: dict[str, Any]) -> None:
     for key, label in {"output": "Predictions", "config": "Config", "checkpoint": "Checkpoint"}.items():
         if results.get(key):
             print(f"{label}: {results[key]}")
+
+
+def _print_as_json(results: dict[str, Any]) -> None:
+    print_json(_as_json(results))
 
 
 def _as_json(value: Any) -> Any:

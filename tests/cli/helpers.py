@@ -6,8 +6,15 @@ from pathlib import Path
 
 from accel.cli import main
 
-TINY = ["model.width=16", "model.layers=1", "data.context=8", "data.batch_size=4", "data.windows_per_epoch=32"]
-"""Overrides that make the text config cheap. `write_text` gives it a short file."""
+TINY = [
+    "model.width=16",
+    "model.layers=1",
+    "data.context=8",
+    "data.batch_size=4",
+    "data.windows_per_epoch=32",
+    "trainer.accelerator=cpu",
+]
+"""Overrides that make the text config cheap, in one process. `write_text` gives it a short file."""
 
 PROJECT = """
 import torch

@@ -127,7 +127,7 @@ def free_port():
 def test_the_text_model_on_two_ranks(strategy, capsys):
     words = [*TINY, write_text(), "trainer.max_epochs=1"]
     two = json.loads(in_new_process("fit", "ddp", *words, f"trainer.strategy={strategy}", "--json").stdout)
-    one = results(capsys, "fit", "text", *words, "trainer.accelerator=cpu", "trainer.accumulate_grad_batches=2")
+    one = results(capsys, "fit", "text", *words, "trainer.accumulate_grad_batches=2")
     assert two["metrics"]["val_loss"] == pytest.approx(one["metrics"]["val_loss"], abs=1e-5)
     assert len(two["report"]["sample"]) > 100
 

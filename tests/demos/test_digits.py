@@ -5,8 +5,8 @@ from tests.cli.helpers import results
 
 
 def test_the_config_reaches_97_percent_on_held_out_images(capsys):
-    fit = results(capsys, "fit", "digits")
-    assert results(capsys, "test", "digits", "--ckpt", fit["checkpoint"])["metrics"]["test_accuracy"] >= 0.97
+    fit = results(capsys, "fit", "digits", "trainer.devices=1")
+    assert results(capsys, "test", fit["config"], "--ckpt", fit["checkpoint"])["metrics"]["test_accuracy"] >= 0.97
 
 
 def test_no_image_is_in_two_splits():

@@ -62,9 +62,9 @@ def test_the_training_step_compiles_once_as_one_graph():
 @pytest.mark.parametrize("device", ["hpu", "mps"])
 def test_a_simulated_device_gives_the_loss_of_the_cpu(device, capsys):
     words = ["fit", "text", *TINY, write_text(), "trainer.max_epochs=1"]
-    simulated = in_new_process(*words, "--simulate", device, "--json")
+    simulated = in_new_process(*words, "trainer.accelerator=auto", "--simulate", device, "--json")
     assert f"1 x {device} (simulated)" in simulated.stderr
-    expected = results(capsys, *words, "trainer.accelerator=cpu")["metrics"]
+    expected = results(capsys, *words)["metrics"]
     assert json.loads(simulated.stdout)["metrics"] == pytest.approx(expected, abs=1e-3)
 
 
@@ -112,5 +112,5 @@ def test_a_file_that_cannot_be_trained_on(content, message, capsys):
 
 @pytest.mark.slow
 def test_the_main_job_beats_the_bigram_model(capsys):
-    metrics = results(capsys, "fit", "text")["metrics"]
+    metrics = results(capsys, "fit", "text", "trainer.devices=1")["metrics"]
     assert metrics["val_loss"] < metrics["val_bigram_loss"] - 0.5
