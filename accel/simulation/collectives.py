@@ -131,7 +131,7 @@ for _name, _collective in _COLLECTIVES.items():
 
 
 def _claim_card(store: dist.Store, rank: int) -> Callable[[], None] | None:
-    """Returns a check that no other rank has this card, which comes of forgetting `set_device` or inheriting a choice."""
+    """Returns a check that no other rank has this card, as after a forgotten `set_device`."""
     if card.kind.name == "hpu":
         claim = os.environ.get("HLS_MODULE_ID", f"any free card {rank % card.count}")
         fault = f"Device acquire failed: two ranks want one card. There are {card.count}, and HLS_MODULE_ID is {claim}"

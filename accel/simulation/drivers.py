@@ -73,8 +73,6 @@ class Plugin:
     def _is_in_bad_fork(self) -> bool:
         return card.in_bad_fork()
 
-    _initialized = True  # Without this, activation checkpointing would not replay the device's random numbers.
-
 
 class MPS(Plugin):
     class Event(streams.Event):
@@ -106,6 +104,7 @@ class MPS(Plugin):
 class Discrete(Plugin):
     """What CUDA, XPU and Gaudi have in common. There is no caching allocator, so reserved means used."""
 
+    _initialized = True  # Without this, activation checkpointing would not replay the device's random numbers.
     Event: type = streams.Event
     Stream = streams.Stream
     StreamContext = streams.StreamContext

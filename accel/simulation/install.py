@@ -2,12 +2,14 @@
 
 import multiprocessing
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch.utils import backend_registration
 
-from accel.accelerators import CUDAAccelerator, HPUAccelerator, MPSAccelerator, XPUAccelerator, register
+from accel.accelerators import CUDAAccelerator, HPUAccelerator, MPSAccelerator, XPUAccelerator
 from accel.errors import MisconfigurationException
 from accel.notices import notice
 
@@ -34,22 +36,21 @@ def install(name: str, count: int) -> None:
         from accel.simulation.collectives import register_backend
 
         register_backend(card.kind.backend)
-    reporter = Reporter()
-
-    class Simulated(_PRODUCTION[name]):  # type: ignore[valid-type, misc]
-        device_type = card.kind.device_type
-        simulated = True
-
-        def teardown(self) -> None:
-            super().teardown()
-            reporter.report()
-
-    Simulated.__name__ = Simulated.__qualname__ = f"Simulated{_PRODUCTION[name].__name__}"
-    globals()[Simulated.__name__] = Simulated  # Where pickle looks for it.
-    register(name, Simulated, override=True)
+    _point_at_simulation(_PRODUCTION[name], card.kind.device_type, Reporter().report)
     if multiprocessing.parent_process() is None and not getattr(multiprocessing.current_process(), "_inheriting", 0):
         instead = f" It takes the place of this machine's real {' and '.join(hidden)}." if hidden else ""
         notice(f"Simulating {name}:{count} on the CPU, which says nothing about speed.{instead}")
+
+
+def _point_at_simulation(accelerator: Any, device_type: str, report: Callable[[], None]) -> None:
+    """On the class itself, so that users' instances and subclasses are simulated, and labelled, too."""
+    teardown = accelerator.teardown
+
+    def teardown_and_report(self: Any) -> None:
+        teardown(self)
+        report()
+
+    accelerator.device_type, accelerator.simulated, accelerator.teardown = device_type, True, teardown_and_report
 
 
 def _check_room(name: str) -> None:

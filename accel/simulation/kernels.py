@@ -107,9 +107,10 @@ def _run(op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     result = kernel(*host_args, **host_kwargs)
     if card.capture is not None:
         card.capture.append(partial(_replay, partial(kernel, *host_args, **host_kwargs), result))
-    if written:
-        views = {id(tensor): host for tensor, host in originals.values() if tensor is not host}
-        tree_map(lambda tensor: id(tensor) in views and follow(tensor, _check_dtype(views[id(tensor)])), written)
+    outputs = {id(item) for value in written for item in (value if isinstance(value, (list, tuple)) else [value])}
+    for tensor, host in originals.values():
+        if id(tensor) in outputs and tensor is not host:
+            follow(tensor, _check_dtype(host))
     return tree_map(to_device, result)
 
 

@@ -50,7 +50,9 @@ class Reporter:
         card.unmarked = None if isinstance(optimizer, FusedOptimizer) else "the optimizer step"
 
     def _at_exit(self) -> None:
-        if card.tally.steps or (card.tally.peak and not self._has_reported):
+        tally = card.tally
+        only_accel_ran = tally.syncs and all(_is_accels(line) for _, line in tally.syncs)  # As in `accel devices`.
+        if tally.steps or (tally.peak and not self._has_reported and not only_accel_ran):
             self.report()
 
 
@@ -63,7 +65,7 @@ def _describe(tally: Tally) -> list[str]:
             f"host syncs per step: {typical} (median of {tally.steps.total()} optimizer steps; {total} syncs in all)"
         )
     own = Counter({key: count for key, count in tally.syncs.items() if _is_accels(key[1])})
-    sections = {"accel's own syncs (logging, checkpoints, moving the model back):": own, "cautions:": tally.cautions}
+    sections = {"accel's own syncs:": own, "cautions:": tally.cautions}
     return [
         f"Simulated {card.kind.name} report (computed on the CPU; it says nothing about speed)",
         f"  peak device memory: {tally.peak / 2**20:.2f} MiB",
