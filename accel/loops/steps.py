@@ -19,9 +19,9 @@ Step = Callable[..., Any]
 def prepare_step(trainer: "Trainer", name: str, adapt: Callable[[Step], Step]) -> Step:
     """`adapt` fits the module's method to the arguments that the loop passes."""
     module, precision = trainer.lightning_module, trainer._precision
-    step = adapt(getattr(module, name))
-    if trainer._compiler is not None:
-        step = _logging_afterwards(trainer, trainer._compiler(step))
+    step = getattr(module, name)
+    # Compiled before it is adapted: torch limits recompiles for each function, and all steps share the adapters.
+    step = adapt(step) if trainer._compiler is None else _logging_afterwards(trainer, adapt(trainer._compiler(step)))
     step = timed(trainer, "forward", trainer.strategy._wrap_step(step))
     if not precision.changes_forward:
         return step

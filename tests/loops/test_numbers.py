@@ -319,7 +319,7 @@ def test_compiled_steps_log_without_a_break_or_a_recompile():
         graphs.append(graph)
         return graph
 
-    class Logging(Regression):
+    class Logging(Validated):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch)
             self.log("loss", loss, on_epoch=True, prog_bar=True)
@@ -327,8 +327,8 @@ def test_compiled_steps_log_without_a_break_or_a_recompile():
             return loss
 
     compiled, eager, model = trainer(max_epochs=2), trainer(max_epochs=2), Logging()
-    compiled.fit(torch.compile(model, backend=backend, fullgraph=True), loader(32))
-    eager.fit(Logging(), loader(32))
-    assert len(graphs) == 1
+    compiled.fit(torch.compile(model, backend=backend, fullgraph=True), loader(32), loader(32))
+    eager.fit(Logging(), loader(32), loader(32))
+    assert len(graphs) == 2  # One for training and one for validation.
     assert compiled.callback_metrics == eager.callback_metrics
     assert_same_weights(model, eager.lightning_module)
