@@ -139,7 +139,7 @@ class Membership:
             ready = wait([link, self._signals], timeout=0.2)
             kind, content = receive(link) if link in ready else ("", None)
             if kind == "stop":
-                return content
+                return int(content or 1)
             if kind == "closed":
                 if self.cluster.rank == 1 and not self._leaving:
                     show(f"Rank 0 {describe_exit(None)}, so all ranks stop.")
