@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     check_target(args.target, args.quantize)
     with rehearse(args, "trainer.logger=false") as rehearsal:
         precision = rehearsal.config.trainer_arguments.get("precision") if args.target == "hpu" else None
+        rehearsal.set_up()
         (batch,) = rehearsal.batches(1)
         report = check(rehearsal.model, batch, args.target, precision=precision, quantize=args.quantize)
     if args.json:

@@ -40,8 +40,7 @@ def run(args: argparse.Namespace) -> int:
         checkpoint = rehearsal.config.ckpt_path if args.ckpt is None else args.ckpt
         if checkpoint is None:
             notice("No checkpoint was given, so the model has its initial weights. Add --ckpt PATH or --ckpt last.")
-        else:
-            rehearsal.load(checkpoint)
+        rehearsal.set_up(checkpoint)
         batches = rehearsal.batches((args.calibration_batches or _CALIBRATION_BATCHES) if args.quantize else 1)
         try:
             report = to_vgf(

@@ -4,15 +4,16 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from typing import Any
 
+from accel.checkpoint.finding import locate
 from accel.checkpoint.loading import read, with_shards
 from accel.checkpoint.state import restore_model
 from accel.cli.common import config_from
 from accel.config import Config
 from accel.errors import CheckpointError, MisconfigurationException
-from accel.loops.run import _call_everywhere, _call_setup_hooks, _locate
+from accel.loops.run import _call_everywhere, _call_setup_hooks
 from accel.notices import notice
 from accel.precision import Precision
 
@@ -22,9 +23,9 @@ _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predic
 
 
 class Rehearsal:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, undo: ExitStack) -> None:
         config.seed()
-        self.config = config
+        self.config, self._undo = config, undo
         self._trainer = trainer = config.build_trainer()
         self.model = config.build_model()
         trainer._attach("predict", self.model, config.build_data(), predict=None)
@@ -37,30 +38,18 @@ class Rehearsal:
         self._split = split
         setattr(trainer, f"limit_{split}_batches", 1.0)
         trainer._precision = Precision("32-true", trainer.accelerator, trainer.strategy.root_device, trainer._announce)
-        trainer.state.fn = _STAGES[split]
+
+    def set_up(self, checkpoint: str | None = None) -> None:
+        trainer = self._trainer
+        path = None if checkpoint is None else self._find(checkpoint)
+        trainer.callbacks, trainer.loggers = [], []  # They knew where checkpoints are. From here on they might write.
         trainer.strategy.setup_environment()
+        trainer.state.fn = _STAGES[self._split]
         _call_setup_hooks(trainer)
-
-    def close(self) -> None:
-        self._trainer._data.close()
-        self._trainer.state.fn = _STAGES[self._split]
-        _call_everywhere(self._trainer, "teardown")
-
-    def load(self, checkpoint: str) -> None:
-        self._trainer.state.fn = "predict"  # Only the weights are wanted.
-        path = _locate(self._trainer, "last" if checkpoint.lower() == "last" else os.path.expanduser(checkpoint))
-        if not os.path.exists(path):
-            raise MisconfigurationException(
-                f"{path} does not exist. Give a checkpoint's path, or `last` for the newest."
-            )
-        notice(f"Loading {path}")
-        contents = with_shards(read(path, None), path, {})
-        try:
-            restore_model(self._trainer, contents)
-        except (RuntimeError, KeyError) as error:
-            raise CheckpointError(
-                f"{path} does not fit the config's model. Use the config of the run that saved it. {error}"
-            ) from error
+        self._undo.callback(_call_everywhere, trainer, "teardown")
+        self._undo.callback(trainer._data.close)
+        if path is not None:
+            self._load(path)
 
     def batches(self, count: int) -> list[Any]:
         """The first batches of the training data, or of the first split that there is."""
@@ -74,10 +63,28 @@ class Rehearsal:
             raise MisconfigurationException(f"The config's {self._split}_dataloader gives no batch.")
         return batches
 
+    def _find(self, checkpoint: str) -> str:
+        path = locate(self._trainer, "last" if checkpoint.lower() == "last" else os.path.expanduser(checkpoint))
+        if not os.path.exists(path):
+            raise MisconfigurationException(
+                f"{path} does not exist. Give a checkpoint's path, or `last` for the newest."
+            )
+        return str(path)
+
+    def _load(self, path: str) -> None:
+        notice(f"Loading {path}")
+        contents = with_shards(read(path, None), path, {})
+        try:
+            restore_model(self._trainer, {**contents, "callbacks": {}})
+        except (RuntimeError, KeyError) as error:
+            raise CheckpointError(
+                f"{path} does not fit the config's model. Use the config of the run that saved it. {error}"
+            ) from error
+
 
 @contextmanager
 def rehearse(args: argparse.Namespace, *overrides: str) -> Iterator[Rehearsal]:
     with redirect_stdout(sys.stderr):  # What the user's own code prints must not spoil the report.
         config = config_from(argparse.Namespace(configs=[*args.configs, *_ON_ONE_CPU, *overrides]))
-        with config.migration(), closing(Rehearsal(config)) as rehearsal:
-            yield rehearsal
+        with config.migration(), ExitStack() as undo:
+            yield Rehearsal(config, undo)

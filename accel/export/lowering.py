@@ -52,6 +52,7 @@ class _RecordingPartitioner(VgfPartitioner):
         if "delegation_tag" in node.meta:
             return None
         reason = " ".join(self._reasons.get(node, "The partitioner gave no reason.").split())
+        reason = re.sub(r"<EdgeOpOverload: (\S+)>: schema = .*", r"\1.", reason)
         return "The Arm backend has no lowering for it in this profile." if reason.startswith(_NO_LOWERING) else reason
 
 

@@ -1,5 +1,6 @@
 """What an export gives back: a report, or an error."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -44,7 +45,10 @@ class ExportReport:
     """The largest absolute output of the PyTorch model, as a scale for `max_difference`."""
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        values = asdict(self)
+        if not math.isfinite(self.max_difference or 0):
+            values["max_difference"] = None  # JSON has no NaN.
+        return values
 
     def __str__(self) -> str:
         mode = "floating point"

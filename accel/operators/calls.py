@@ -89,7 +89,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def _name(func: Any) -> tuple[str, str]:
     # torch.overrides.resolve_name picks any of a function's aliases: it calls torch.mm "torch.spmm".
     if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        library, _, op = getattr(func, "overloadpacket", func)._qualified_op_name.partition("::")
+        library, op = str(func).split(".")[:2]  # "aten.add.Tensor"
         if library != "aten":
             return "torchvision.ops" if library == "torchvision" else f"torch.ops.{library}", op
     else:

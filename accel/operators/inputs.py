@@ -19,9 +19,12 @@ class Inputs(NamedTuple):
 
 def cpu_copy(batch: Any) -> Any:
     """A model may change its inputs in place."""
-    return map_tensors(
-        batch, lambda tensor: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    )
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        twin = tensor.detach().to("cpu", copy=True)
+        return twin.contiguous() if twin.layout == torch.strided else twin  # ExecuTorch takes no other strides.
+
+    return map_tensors(batch, copy)
 
 
 def forward_inputs(model: nn.Module, example: Any) -> Inputs:

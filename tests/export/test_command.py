@@ -60,7 +60,7 @@ def test_from_an_unactivated_environment_stdout_holds_only_the_report(checkpoint
     assert (done.returncode, done.stderr) == (0, f"Loading {checkpoint}\n")
     assert done.stdout.splitlines() == [
         "wrote model.pte (floating point) for inputs float32[1, 1, 8, 8]",
-        "delegated 8 operators: convolution x2, relu x2, max_pool2d_with_indices, view_copy, linear",
+        "delegated 7 operators: convolution x2, relu x2, max_pool2d_with_indices, view_copy, linear",
         "on the CPU: none",
         "The file was not run: the run was turned off.",
     ]

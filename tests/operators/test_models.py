@@ -44,3 +44,8 @@ def test_distilgpt2():
         "scaled_dot_product_attention bf16 unlisted",
         "view bf16 dtype",
     }
+    assert problems(model, batch, "vgf") == {
+        *(f"{op} fp32 unlisted" for op in ("scaled_dot_product_attention", "cross_entropy", "reshape")),
+        *(f"{op} int64 dtype" for op in ("__getitem__", "add", "arange", "eq", "pad", "unsqueeze", "view")),
+        *("to bool unlisted", "is_nonzero bool unlisted", "tanh fp32 dtype", "view fp32 dtype", "sum bool dtype"),
+    }

@@ -228,3 +228,12 @@ def test_vgf_checks_inference():
 def test_remedies_come_from_the_table(function, example, options, remedy):
     (finding,) = check(Apply(function), example, **options).findings
     assert finding.remedy == remedy
+
+
+def test_a_custom_operator_does_not_borrow_the_row_of_its_namesake():
+    @torch.library.custom_op("accel_tests::relu", mutates_args=())
+    def relu(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    assert judged(relu, FP32) == [("relu", "fp32", "unlisted")]
+    assert judged(torch.ops.accel_tests.relu, FP32) == [("relu", "fp32", "unlisted")]
