@@ -102,13 +102,18 @@ class _Locations(dict):
     """A `map_location` that also knows the CUDA devices which the script did not list."""
 
     def __init__(self, m: Migration, given: dict[str, Any]) -> None:
-        # What this run saved from "cuda:0" is tagged with the target's name.
-        renamed = {str(m.translate(key)): value for key, value in given.items() if m.translate(key)}
-        super().__init__({**({} if m.target.is_cpu else renamed), **given})
+        # What this run saved from "cuda:0" is tagged with the target's name, and some devices leave out the 0.
+        renamed = {
+            str(m.translate(key)).replace(m.target.type, name): value
+            for key, value in given.items()
+            if m.translate(key) and not m.target.is_cpu
+            for name in (m.target.type, m.target.name)
+        }
+        super().__init__({str(key).removesuffix(":0"): value for key, value in (renamed | given).items()})
         self.migration, self.changes = m, set[str]()
 
     def get(self, location: str, default: Any = None) -> Any:
-        asked = super().get(location, super().get(location.removesuffix(":0"), location))
+        asked = super().get(location.removesuffix(":0"), location)
         used = self.migration.translate(asked)
         if used is None:
             return str(asked)
