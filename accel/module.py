@@ -177,7 +177,9 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list of several, wrapped so that `step` handles precision, hooks and counting."""
-        optimizers = self._optimization.wrapped if use_pl_optimizer else self.trainer.optimizers
+        optimizers = self.trainer.optimizers and (
+            self._optimization.wrapped if use_pl_optimizer else self.trainer.optimizers
+        )
         return optimizers[0] if len(optimizers) == 1 else list(optimizers)
 
     def lr_schedulers(self) -> Any:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from accel.errors import MisconfigurationException, did_you_mean
+from accel.notices import warn
 
 _FORMS = (
     "Return an optimizer, a list of optimizers, two lists (optimizers, schedulers), a dict with 'optimizer' and "
@@ -67,15 +68,16 @@ def _split(returned: Any) -> tuple[list[Any], list[tuple[Any, str | None]]]:
 def _check_keys(entry: Mapping[str, Any], known: list[str], what: str) -> None:
     for key in entry:
         if key not in known:
-            raise MisconfigurationException(f"{what} has the key {key!r}; it takes {known}.{did_you_mean(key, known)}")
+            warn(f"{what} has the key {key!r}, which does nothing there. It takes {known}.{did_you_mean(key, known)}")
     if known[0] not in entry:
         raise MisconfigurationException(f"{what} needs the key {known[0]!r}.")
 
 
 def _scheduler_config(given: Any, monitor: str | None, automatic: bool) -> LRSchedulerConfig:
     entry = given if isinstance(given, Mapping) else {"scheduler": given}
-    _check_keys(entry, [field.name for field in fields(LRSchedulerConfig)], "A scheduler's dict")
-    config = LRSchedulerConfig(**{"monitor": monitor, **entry})
+    known = [field.name for field in fields(LRSchedulerConfig)]
+    _check_keys(entry, known, "A scheduler's dict")
+    config = LRSchedulerConfig(**{"monitor": monitor, **{key: entry[key] for key in known if key in entry}})
     config.reduce_on_plateau |= isinstance(config.scheduler, ReduceLROnPlateau)
     if not hasattr(config.scheduler, "state_dict") or _is_optimizer(config.scheduler):
         raise MisconfigurationException(f"configure_optimizers gave {config.scheduler!r} as a scheduler. {_FORMS}")

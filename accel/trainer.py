@@ -179,6 +179,7 @@ class Trainer(TrainerView):
             if self.max_epochs == _DEFAULT_EPOCHS:
                 warn(f"No max_epochs, max_steps or max_time is set, so `fit` stops after {_DEFAULT_EPOCHS} epochs.")
         self.should_stop = False
+        self._progress.restart_epoch()  # An earlier `fit` may have failed in the middle of one.
         run(self, ckpt_path, weights_only)
 
     def validate(
@@ -246,13 +247,14 @@ class Trainer(TrainerView):
                 raise MisconfigurationException(f"`{fn}` got both loaders and a datamodule. Pass one of them.")
         elif datamodule is None:
             datamodule = self.datamodule
+        earlier = self._data if fn != "fit" and self._module is not None and model in (None, self._module) else None
         if model is not None or self._module is None:
             self._take_model(fn, model)
         module = self.lightning_module
         module.trainer, self.datamodule, self.state.fn = self, datamodule, fn
         if datamodule is not None:
             datamodule.trainer = self
-        self._data = Data(self, loaders, getattr(self, "_data", None) if fn != "fit" else None)
+        self._data = Data(self, loaders, earlier)
         check.check_module(self, module, fn)
         if own := check.listed("configure_callbacks", module.configure_callbacks(), Callback):
             replaced = tuple(

@@ -176,7 +176,7 @@ class Strategy:
 
     def _on_rank_zero(self, what: str, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, and give its result or its error to all."""
-        return self._from_rank(what, self._together(what, work if self.is_global_zero else lambda: None))  # type: ignore[arg-type,return-value]
+        return self._from_rank(what, self._together(what, work if self.is_global_zero else lambda: None))  # type: ignore[return-value]
 
     def _idle(self) -> None:
         """Having no batches left, answer the other ranks' collectives until they have none either."""

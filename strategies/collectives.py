@@ -1,5 +1,6 @@
 """The collectives that users call, made safe for ranks that pad or have run out of batches."""
 
+import copy
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel.errors import MisconfigurationException, RankMismatchError
+from accel.notices import warn
 from accel.strategies.base import Strategy, reduction
 from accel.strategies.group import IDLE, Group, on_all_ranks
 
@@ -24,6 +26,14 @@ class _Offer(NamedTuple):
 class Collectives(Strategy):
     _group: Group
     _device_group: "dist.ProcessGroup"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Collectives":
+        """A copy of a module, such as its moving average, has layers and metrics that talk to the same ranks."""
+        return self if hasattr(self, "_group") else copy.copy(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickled one will be loaded where those ranks are gone."""
+        return (Strategy, ()) if hasattr(self, "_group") else super().__reduce_ex__(protocol)
 
     def _joined(self) -> Group:
         if not hasattr(self, "_group"):
@@ -55,7 +65,10 @@ class Collectives(Strategy):
         if self.world_size == 1:
             return tensor
         self._stacks = True
-        return torch.stack(self._collect("all_gather", tensor if sync_grads else tensor.detach(), group)[1])
+        offers, parts = self._collect("all_gather", tensor if sync_grads else tensor.detach(), group)
+        if not all(map(_is_real, offers)):
+            warn("In this last round all_gather has a row from a borrowed batch. all_cat would leave it out.")
+        return torch.stack(parts)
 
     def all_cat(self, tensor: Tensor, sync_grads: bool = False) -> Tensor:
         offers, parts = self._collect("all_cat", torch.atleast_1d(tensor if sync_grads else tensor.detach()), None)

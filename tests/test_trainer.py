@@ -66,7 +66,6 @@ def test_limits_and_cadence(arguments, steps, validated_at, validation_batches):
         ({"val_check_interval": 6}, MisconfigurationException, "more than the 5 batches"),
         ({"limit_train_batches": 0.1}, MisconfigurationException, "at least 0.2"),
     ],
-    ids=str,
 )
 def test_bad_arguments_name_the_way_out(arguments, error, message):
     with pytest.raises(error, match=message):
@@ -226,3 +225,30 @@ def test_what_lightning_has_and_accel_lacks_names_the_alternative():
         trainer().init_module()
     with pytest.raises(ImportError, match="dict or list of loaders"):
         from accel.utilities import CombinedLoader  # noqa: F401
+
+
+def test_a_fit_after_a_failed_one_starts_its_epoch_over():
+    class Flaky(Regression):
+        failed = False
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 2 and not self.failed:
+                self.failed = True
+                raise OSError
+            return self.loss(batch)
+
+    run, model = trainer(), Flaky()
+    with pytest.raises(OSError):
+        run.fit(model, loader())
+    run.fit(model, loader())
+    assert run.global_step == 2 + 5
+
+
+def test_another_model_brings_its_own_loader():
+    class Own(Validated):
+        def val_dataloader(self):
+            assert self.optimizers() is not None
+            return loader(5)
+
+    expected = trainer().validate(Own())
+    assert fitted(Validated(), loader(), loader()).trainer.validate(Own()) == expected

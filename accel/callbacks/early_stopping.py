@@ -1,7 +1,7 @@
 """Stops training when a metric no longer improves."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -28,7 +28,7 @@ class EarlyStopping(Callback):
         min_delta: float = 0.0,
         patience: int = 3,
         verbose: bool = False,
-        mode: str = "min",
+        mode: Literal["min", "max"] = "min",
         strict: bool = True,
         check_finite: bool = True,
         stopping_threshold: float | None = None,
@@ -65,6 +65,11 @@ class EarlyStopping(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in ("wait_count", "stopped_epoch", "best_score", "stopping_reason_message"):
             setattr(self, name, state_dict.get(name))
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        if trainer.ckpt_path and self.stopping_reason_message and self.wait_count >= max(1, self.patience):
+            trainer.should_stop = True
+            notice("This run had stopped early already. To train on, raise EarlyStopping's `patience`.")
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         # An epoch that was cut short has no new score, and would use up patience that a resumed run needs.

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -26,7 +26,10 @@ class LearningRateMonitor(Callback):
     """Logs each parameter group's learning rate: by "step", by "epoch", or (None) as often as its scheduler steps."""
 
     def __init__(
-        self, logging_interval: str | None = None, log_momentum: bool = False, log_weight_decay: bool = False
+        self,
+        logging_interval: Literal["step", "epoch"] | None = None,
+        log_momentum: bool = False,
+        log_weight_decay: bool = False,
     ) -> None:
         if logging_interval not in (None, "step", "epoch"):
             raise MisconfigurationException(f"`logging_interval` is {logging_interval!r}; use 'step', 'epoch' or None.")

@@ -2,7 +2,7 @@
 
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from accel.callbacks.base import Callback
 from accel.callbacks.cadence import to_timedelta
@@ -20,7 +20,10 @@ class Timer(Callback):
     """Stops training after `duration`, which includes the time spent before a resume."""
 
     def __init__(
-        self, duration: str | timedelta | dict[str, float] | None = None, interval: str = "step", verbose: bool = True
+        self,
+        duration: str | timedelta | dict[str, float] | None = None,
+        interval: Literal["step", "epoch"] = "step",
+        verbose: bool = True,
     ) -> None:
         if interval not in ("step", "epoch"):
             raise MisconfigurationException(f"Timer: `interval` is {interval!r}; use 'step' or 'epoch'.")

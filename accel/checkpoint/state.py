@@ -8,7 +8,7 @@ import torch
 
 from accel.atomic import local_path
 from accel.batches import map_tensors
-from accel.callbacks import Callback
+from accel.callbacks import Callback, Checkpoint
 from accel.checkpoint.files import write_checkpoint
 from accel.checkpoint.weights import gathered, load_weights, plain_name, plain_state_dict, sharded_like
 from accel.errors import CheckpointError
@@ -70,12 +70,17 @@ def _training_part(trainer: "Trainer") -> dict[str, Any]:
     own = dict(loop.frozen or resume.capture(loop)) if loop else {}
     progress = own.pop("progress", trainer._progress)
     callbacks = {callback.state_key: callback.state_dict() for callback in trainer.callbacks} | own.pop("callbacks", {})
+    schedules = own.pop("lr_schedulers", None) or [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs]
+    optimizers = [portable_state(optimizer) for optimizer in trainer.optimizers]
+    groups = (group for state in optimizers for group in state.get("param_groups", ()))
+    for group, rates in zip(groups, own.pop("rates", ()), strict=False):
+        group.update(rates)
     if trainer.world_size > 1:
         own = map_tensors(own, torch.Tensor.cpu)
     ranks = trainer.strategy._gather("a checkpoint", own)
     part = {
-        "optimizer_states": [portable_state(optimizer) for optimizer in trainer.optimizers],
-        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+        "optimizer_states": optimizers,
+        "lr_schedulers": schedules,
         "callbacks": {key: state for key, state in callbacks.items() if state},
         "accel": {
             "progress": asdict(progress),
@@ -114,15 +119,16 @@ def restore_model(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     module.on_load_checkpoint(checkpoint)
     load_weights(module, checkpoint["state_dict"], module.strict_loading, trainer.ckpt_path)
-    if trainer.state.fn != "fit":
-        return
+    fitting = trainer.state.fn == "fit"
     for hook in trainer._hooks.of_callbacks("on_load_checkpoint"):
         hook(checkpoint)
     states = dict(checkpoint.get("callbacks", {}))
     for callback in trainer.callbacks:
+        if isinstance(callback, Checkpoint) and not fitting:
+            continue  # Testing an early checkpoint must not make it forget the later ones.
         if (state := states.pop(callback.state_key, None)) and overrides(callback, "load_state_dict", Callback):
             callback.load_state_dict(state)
-    if states:
+    if states and fitting:
         warn(f"The checkpoint has state for callbacks that this Trainer lacks: {', '.join(map(str, states))}.")
 
 
@@ -140,6 +146,8 @@ def restore_progress(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
     if own:
         trainer.callback_metrics.update(own["callback_metrics"])
         trainer._evaluation_steps.update(own["evaluation_steps"])
+        if ranks := own["ranks"]:
+            trainer._data.origin = ranks[trainer.global_rank % len(ranks)]["loader_origin"]
 
 
 def _lightning_progress(checkpoint: dict[str, Any]) -> Progress:

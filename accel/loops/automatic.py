@@ -19,6 +19,10 @@ from accel.strategies.base import scale_gradients
 if TYPE_CHECKING:
     from accel.trainer import Trainer
 
+_NO_SKIPPING = (
+    "training_step returned None, but {} every rank must run the backward pass. To skip a batch, return "
+    "{{'loss': loss, 'weight': 0}}."
+)
 Batch = tuple[Any, int, Round]
 
 
@@ -31,17 +35,20 @@ class AutomaticOptimization(Optimization):
 
     def __init__(self, trainer: "Trainer", flags: Callable[[], tuple[float, ...]]) -> None:
         super().__init__(trainer, flags)
-        self._optimizer = self.optimizers[0] if self.optimizers else None
         self._before_zero_grad = trainer._hooks.get("on_before_zero_grad")
-        self._own_step = overrides(self.module, "optimizer_step", Module)
         self._own_clipping = overrides(self.module, "configure_gradient_clipping", Module)
-        self._own_zeroing = overrides(self.module, "optimizer_zero_grad", Module)
-        self._own_zeroing |= overrides(self._optimizer, "zero_grad", Optimizer)
-        self._keeps_batches = self._own_step or bool(self._takes_closure)
         self._batches: list[Batch] = []
         self._size, self._unit, self._weight, self._total_weight = 1, 0.0, 0.0, 0.0
         self._weighted_loss: Any = 0.0
         self._outputs: dict[str, Any] | None = None
+
+    def take_optimizers(self) -> None:
+        super().take_optimizers()
+        self._optimizer = self.optimizers[0] if self.optimizers else None
+        self._own_step = overrides(self.module, "optimizer_step", Module)
+        self._own_zeroing = overrides(self.module, "optimizer_zero_grad", Module)
+        self._own_zeroing |= overrides(self._optimizer, "zero_grad", Optimizer)
+        self._keeps_batches = self._own_step or bool(self._takes_closure)
 
     def run_batch(self, batch: Any, batch_idx: int, deal: Round) -> tuple[Any, bool]:
         if not self.batches_in_window:
@@ -98,7 +105,7 @@ class AutomaticOptimization(Optimization):
         parameters = parameters_of(self._optimizer)
         if opens:
             self._open_window(self._optimizer, parameters, batch_idx)
-        self._raise_unit(weight, parameters)
+        self._raise_unit(weight, parameters, skips=loss is None)
         self._weight += weight
         run = None
         if loss is not None:
@@ -134,10 +141,7 @@ class AutomaticOptimization(Optimization):
             loss, weight, self._outputs = returned, None, {}
         if loss is None:
             if self.strategy._sharded:
-                raise MisconfigurationException(
-                    "training_step returned None, but under FSDP every rank must run the backward pass. To skip a "
-                    "batch, return {'loss': loss, 'weight': 0}."
-                )
+                raise MisconfigurationException(_NO_SKIPPING.format("under FSDP"))
             return None, 0.0
         if not isinstance(loss, Tensor):
             raise MisconfigurationException(
@@ -149,10 +153,13 @@ class AutomaticOptimization(Optimization):
             raise MisconfigurationException(f"training_step returned weight={weight}. It must be finite, from 0 up.")
         return loss, weight if deal.present else 0.0
 
-    def _raise_unit(self, weight: float, parameters: list[Tensor]) -> None:
+    def _raise_unit(self, weight: float, parameters: list[Tensor], skips: bool) -> None:
         unit = max(self._unit, weight)
         if self.strategy._coupled:
-            unit = max(row[0] for row in self.strategy._share("a backward pass", unit))
+            units, skipping = zip(*self.strategy._share("a backward pass", unit, skips), strict=True)
+            if any(skipping) and not all(skipping):
+                raise MisconfigurationException(_NO_SKIPPING.format("with sync_batchnorm or sync_grads"))
+            unit = max(units)
         if self._unit and unit != self._unit:
             scale_gradients(self.strategy._accumulating_parameters(parameters), self._unit / unit)
         self._unit = unit

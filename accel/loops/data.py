@@ -1,6 +1,7 @@
 """A run's data: where each split comes from, and how its batches reach the device."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from accel.loops.hooks import overrides
 from accel.loops.loaders import flatten, is_unshuffled, make_source
 from accel.loops.stream import Stream
 from accel.notices import notice
+from accel.randomness import PrivateRandomness, get_host_state
 
 if TYPE_CHECKING:
     from accel.trainer import Trainer
@@ -27,6 +29,8 @@ class Data:
         if earlier is not None and trainer.datamodule is None:
             self._given = earlier._given | self._given
         self._said_unshuffled = False
+        self.origin: dict[str, Any] | None = earlier.origin if earlier else None
+        """The epoch and the random state in which the training loader was built."""
         self.loaders: dict[str, Any] = dict(earlier.loaders) if earlier else {}
         self.built: dict[str, list[Stream]] = (
             {k: v for k, v in earlier.built.items() if k not in given} if earlier else {}
@@ -37,10 +41,9 @@ class Data:
         return next((owner for owner in candidates if owner is not None and overrides(owner, hook, DataHooks)), None)
 
     @cached_property
-    def _own_seed(self) -> int:
-        """0 if all ranks were seeded alike. It is first asked for before training sets them apart."""
-        seeds = self._trainer.strategy._gather("comparing seeds", torch.initial_seed())
-        return self._trainer.global_rank if len(set(seeds)) > 1 else 0
+    def _seeded_alike(self) -> bool:
+        """It is first asked for before training sets the ranks apart."""
+        return len(set(self._trainer.strategy._gather("comparing seeds", torch.initial_seed()))) == 1
 
     def has(self, split: str) -> bool:
         return self._given.get(split) is not None or self._owner(f"{split}_dataloader") is not None
@@ -62,13 +65,14 @@ class Data:
             )
         given = self._given.get(split)
         if given is None:
-            given = getattr(self._owner(f"{split}_dataloader"), f"{split}_dataloader")()
+            ask = getattr(self._owner(f"{split}_dataloader"), f"{split}_dataloader")
+            given = self._ask_for_training_loader(ask) if training else ask()
         self.loaders[split] = given
         if not training and (given is None or (isinstance(given, (list, tuple, dict)) and not given)):
             return []
         deal = trainer._use_distributed_sampler
         sources = [
-            make_source(loader, strategy, deal, training, self._own_seed)
+            make_source(loader, strategy, deal, training, 0 if self._seeded_alike else strategy.global_rank)
             for loader in ([given] if training else flatten(given))
         ]
         if training and strategy.world_size > 1 and sources[0].dealt and any(map(is_unshuffled, flatten(given))):
@@ -76,6 +80,28 @@ class Data:
                 notice("The training loader does not shuffle, and accel keeps its order. Lightning would shuffle it.")
             self._said_unshuffled = True
         return [Stream(source, strategy, limit, name, pad=training or strategy._sharded) for source in sources]
+
+    def _ask_for_training_loader(self, ask: Callable[[], Any]) -> Any:
+        """The loader may depend on the epoch and on chance, and a resumed run must still get the same one."""
+        progress, is_reload = self._trainer._progress, "train" in self.loaders
+        if self.origin is None or is_reload:
+            with self.drawing_alike() if is_reload else nullcontext():
+                self.origin = {"epoch": progress.epoch, "rng": get_host_state()}
+                return ask()
+        epoch, progress.epoch = progress.epoch, self.origin["epoch"]
+        try:
+            with PrivateRandomness(self.origin["rng"]):
+                return ask()
+        finally:
+            progress.epoch = epoch
+
+    def drawing_alike(self) -> AbstractContextManager[Any]:
+        """For hooks that may reshuffle the data: ranks that were seeded alike draw what rank 0 draws."""
+        strategy = self._trainer.strategy
+        if strategy.world_size == 1 or not self._seeded_alike:
+            return nullcontext()
+        state = strategy._from_rank("the turn of an epoch", get_host_state())
+        return nullcontext() if strategy.is_global_zero else PrivateRandomness(state)
 
     def close(self, split: str | None = None) -> None:
         """Stop the workers. With a split, also forget its loaders, so that they are asked for again."""

@@ -11,7 +11,7 @@ import torch
 from accel.batches import move_batch
 from accel.loops.hooks import with_loader_index
 from accel.loops.metrics import Book, close
-from accel.loops.steps import padding, prepare_step, timed_batches
+from accel.loops.steps import keeping_buffers, padding, prepare_step, timed_batches
 from accel.loops.stream import Stream
 
 if TYPE_CHECKING:
@@ -35,8 +35,7 @@ def evaluate(
         hooks.call(f"on_{phase}_start")
         hooks.call(f"on_{phase}_epoch_start")
         for index in range(len(streams)):
-            if index:  # A torchmetrics object that serves several loaders starts afresh for each.
-                close(batch_book, lambda series: "/dataloader_idx_" in series.name)
+            close(batch_book)  # A torchmetrics object that serves several loaders starts afresh for each.
             for _ in _run_loader(trainer, phase, streams, index, batch_book):
                 _log_step(trainer, phase, index)
                 # A rank that left early would keep the others waiting in FSDP's gathers, or in all_gather.
@@ -108,7 +107,8 @@ def _run_loader(trainer: "Trainer", phase: str, streams: list[Stream], loader: i
                 metrics.loader_suffix = f"/dataloader_idx_{loader}" if len(streams) > 1 else ""
                 for hook in before if present else ():
                     hook(batch, index, loader)
-                output = step(batch, index, loader)
+                with nullcontext() if present else keeping_buffers(trainer):
+                    output = step(batch, index, loader)
                 trainer.accelerator.mark_step()
             if trainer.state.fn != "fit":
                 trainer.profiler.step()

@@ -1,24 +1,22 @@
 """The training loop."""
 
-import copy
-import math
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks import Checkpoint, EarlyStopping
-from accel.errors import MisconfigurationException
 from accel.loops import resume
 from accel.loops.automatic import AutomaticOptimization
 from accel.loops.evaluate import Interrupted, evaluate
+from accel.loops.flags import Flags, validates_this_epoch, validation_interval
 from accel.loops.hooks import fitted
 from accel.loops.manual import ManualOptimization
 from accel.loops.metrics import Book, close
 from accel.loops.optimization import Optimization
-from accel.loops.signals import Signals, catch_signals
+from accel.loops.signals import catch_signals
 from accel.loops.sources import Round
-from accel.loops.steps import padding, timed_batches
+from accel.loops.steps import keeping_buffers, padding, timed_batches
 from accel.notices import warn
 
 if TYPE_CHECKING:
@@ -33,20 +31,19 @@ class FitLoop:
         self.trainer, self.progress, self.strategy = trainer, trainer._progress, trainer.strategy
         self.hooks, self.metrics = trainer._hooks, trainer._metrics
         kind = AutomaticOptimization if trainer.lightning_module.automatic_optimization else ManualOptimization
-        self.optimization: Optimization = kind(trainer, self._flags)
+        self._flags = Flags(trainer)
+        self.optimization: Optimization = kind(trainer, self._flags.own)
         self.batch_book: Book = {}
         self.epoch_book: Book = {}
         self.frozen: dict[str, Any] | None = None
         """What a checkpoint holds in place of the live state, while the loop is off the path that it resumes on."""
-        self._signals = Signals()
-        self._stopping = self._timed_validation_due = False
-        self._signal, self._validated_at = 0, -1
-        self._last_validation = time.monotonic()
+        self.untouched = resume.switches(trainer.lightning_module)
+        self._validated_at = -1
 
     def run(self, saved: dict[str, Any] | None, save_and_exit: Callable[[int], None]) -> None:
         """`save_and_exit` is called on all ranks with a signal's number, at a point from which the run resumes."""
         trainer, progress, self._save_and_exit = self.trainer, self.progress, save_and_exit
-        with catch_signals() as self._signals:
+        with catch_signals() as self._flags.signals:
             if saved is None:
                 self._check_sanity()
             trainer.state.stage = "train"
@@ -55,7 +52,7 @@ class FitLoop:
                     "There are no training batches, so `fit` trains nothing. Check the loader and limit_train_batches."
                 )
                 return
-            self._validation_interval()
+            validation_interval(trainer)
             if trainer.enable_validation:
                 trainer._data.streams("val")
             self.metrics.enter_hooks(self.epoch_book)
@@ -63,7 +60,7 @@ class FitLoop:
             with resume.ranks_apart(trainer):
                 if saved is not None:
                     resume.restore(self, saved)
-                self._share_flags()
+                self._flags.share()
                 while progress.epoch_started or not self._done():
                     self._run_epoch()
             self.metrics.enter_hooks(None)
@@ -93,22 +90,20 @@ class FitLoop:
             self._run_batches()
         if not progress.batch_idx:
             warn(f"The training loader gave no batch in epoch {progress.epoch}, so `fit` ends. Can it be read twice?")
-            trainer.should_stop = self._stopping = True
+            trainer.should_stop = self._flags.stop = True
             trainer.min_epochs = trainer.min_steps = None
         self._end_epoch()
 
     def _start_epoch(self) -> None:
         trainer, epoch = self.trainer, self.progress.epoch
-        if (
-            epoch
-            and trainer.reload_dataloaders_every_n_epochs
-            and epoch % trainer.reload_dataloaders_every_n_epochs == 0
-        ):
+        every = trainer.reload_dataloaders_every_n_epochs
+        if epoch and every and epoch % every == 0:
             trainer._data.close("train")
             trainer._data.close("val")
         (stream,) = trainer._data.streams("train")
         self.metrics.enter_hooks(self.epoch_book)
-        self.hooks.call("on_train_epoch_start")
+        with trainer._data.drawing_alike():
+            self.hooks.call("on_train_epoch_start")
         stream.source.begin(epoch)
         stream.measure()
         self.progress.epoch_started = True
@@ -116,16 +111,18 @@ class FitLoop:
     def _run_batches(self) -> None:
         trainer, progress, metrics, optimization = self.trainer, self.progress, self.metrics, self.optimization
         (stream,) = trainer._data.streams("train")
-        transfer, interval, profiler = trainer._data.transfer(), self._validation_interval(), trainer._profiler
+        transfer, interval, profiler = trainer._data.transfer(), validation_interval(trainer), trainer._profiler
         before = [fitted(hook, 2) for hook in self.hooks.of_callbacks("on_train_batch_start")]
         gates = [fitted(hook, 2) for hook in self.hooks.of_module("on_train_batch_start")]
         after = [fitted(hook, 3) for hook in self.hooks.get("on_train_batch_end")]
         savers = self.hooks.only("on_train_batch_end", Checkpoint)
-        asks_again = self._hooks_may_set_flags()
+        asks_again = self._flags.hooks_may_set_them()
 
         with closing(stream.batches(progress.position, progress.batch_idx)) as batches:
             for deal in timed_batches(trainer, batches):
                 index, progress.is_last_batch = progress.batch_idx, deal.last
+                if trainer.optimizers != optimization.optimizers:  # A hook has replaced one.
+                    optimization.take_optimizers()
                 closing_due = deal.last or optimization.batches_in_window + 1 >= trainer.accumulate_grad_batches
                 every = trainer.log_every_n_steps
                 trainer._is_logging_step = bool(every) and closing_due and (progress.rounds_stepped + 1) % every == 0
@@ -136,7 +133,8 @@ class FitLoop:
                         hook(batch, index)
                     if gates and gates[0](batch, index) == -1:
                         return self._skip_rest_of_epoch()
-                    outputs, closed = optimization.run_batch(batch, index, deal)
+                    with _NOT_PADDING if deal.present else keeping_buffers(trainer):
+                        outputs, closed = optimization.run_batch(batch, index, deal)
                     self._count(deal, closed, interval)
                     for hook in after:
                         hook(outputs, batch, index)
@@ -147,8 +145,8 @@ class FitLoop:
                 trainer._is_logging_step = False
                 if profiler:
                     profiler.step()
-                if closed and self._signal:
-                    self._save_and_exit(self._signal)
+                if closed and self._flags.signal:
+                    self._save_and_exit(self._flags.signal)
                 if progress.validation_due:
                     self._validate_on_schedule()
                 if closed and self._out_of_steps():
@@ -173,10 +171,10 @@ class FitLoop:
 
     def _after_step(self, asks_again: bool) -> None:
         metrics, progress, logging = self.metrics, self.progress, self.trainer._is_logging_step
-        wants_sync = self._share_flags(None if asks_again else self.optimization.shared)
+        self._flags.share(None if asks_again else self.optimization.shared)
         self.strategy._after_step()
-        progress.validation_due |= self._timed_validation_due and self._validates_this_epoch()
-        if logging or wants_sync:
+        progress.validation_due |= self._flags.validate and validates_this_epoch(self.trainer)
+        if logging or self._flags.sync_logs:
             metrics.publish_step(combine=True, to_loggers=logging)
         if logging:
             metrics.write_row(self.trainer._log_step)
@@ -196,17 +194,14 @@ class FitLoop:
         trainer._epoch_is_whole = progress.is_last_batch
         self.optimization.watch.end_epoch()
         if not progress.is_last_batch:  # A longer run would not have come here, so resuming must not see this.
-            self.frozen = {
-                **resume.capture(self),
-                "progress": copy.copy(progress),
-                "callbacks": self._callback_states(),
-            }
-            if self._stopping and self._validates_this_epoch() and self._validated_at != progress.total_batches:
+            self.frozen = resume.freeze(self)
+            if self._flags.stop and validates_this_epoch(self.trainer) and self._validated_at != progress.total_batches:
                 self._validate()
                 self._save_after_validation()
         metrics.enter_hooks(self.epoch_book)
         metrics.publish_epoch(self.batch_book)
-        self.hooks.call("on_train_epoch_end")
+        with trainer._data.drawing_alike():
+            self.hooks.call("on_train_epoch_end")
         metrics.publish_epoch(self.epoch_book)
         close(self.batch_book)
         close(self.epoch_book)
@@ -219,36 +214,11 @@ class FitLoop:
         progress.epoch_finished = True
         self.hooks.call_only("on_train_epoch_end", Checkpoint)
         progress.next_epoch()
-        self._share_flags()
-        if self._signal:
-            self._save_and_exit(self._signal)
-
-    def _callback_states(self) -> dict[str, Any]:
-        callbacks = [callback for callback in self.trainer.callbacks if not isinstance(callback, Checkpoint)]
-        return {callback.state_key: copy.deepcopy(callback.state_dict()) for callback in callbacks}
+        self._flags.share()
+        if self._flags.signal:
+            self._save_and_exit(self._flags.signal)
 
     # Validation.
-
-    def _validates_this_epoch(self) -> bool:
-        every = self.trainer.check_val_every_n_epoch
-        return self.trainer.enable_validation and (not every or (self.progress.epoch + 1) % every == 0)
-
-    def _validation_interval(self) -> int | None:
-        """The batches between validations in this epoch; 0 for its end only, None for none by count."""
-        trainer = self.trainer
-        interval, batches = trainer.val_check_interval, trainer.num_training_batches
-        if not trainer.enable_validation or not isinstance(interval, (int, float)):
-            return None
-        if isinstance(interval, int) and interval > batches and trainer.check_val_every_n_epoch:
-            raise MisconfigurationException(
-                f"val_check_interval={interval} is more than the {batches} batches that each rank has in an epoch. "
-                "Lower it, or count across epochs with check_val_every_n_epoch=None."
-            )
-        if isinstance(interval, float) and interval < 1 and batches == math.inf:
-            raise MisconfigurationException("The training loader has no length, so val_check_interval must be a count.")
-        if not self._validates_this_epoch():
-            return None
-        return interval if isinstance(interval, int) else 0 if interval == 1 else max(1, int(batches * interval))
 
     def _validate_on_schedule(self) -> None:
         self._validate()
@@ -256,64 +226,36 @@ class FitLoop:
         if not self.optimization.batches_in_window:
             self.optimization.step_schedulers("step", plateau=True)
         self._save_after_validation()
-        self._share_flags()
+        self._flags.share()
 
     def _validate(self) -> None:
         """Validation leaves the random generators as it found them, so its cadence changes no weight."""
         trainer, outer = self.trainer, self.frozen
-        self.frozen = outer or resume.capture(self)
+        self.frozen = outer or {**resume.capture(self), "callbacks": resume.callback_states(trainer, EarlyStopping)}
+        # What the user's hooks set up for validation, such as averaged weights, only their closing hooks undo.
+        may_break_off = not self.hooks.has_users(
+            *(f"on_validation_{name}" for name in ("start", "epoch_start", "model_eval"))
+        )
         if not self.optimization.batches_in_window:
             trainer.lightning_module.on_validation_model_zero_grad()
         trainer.state.stage = "validate"
         try:
             if streams := trainer._data.streams("val"):
-                evaluate(trainer, "validation", streams, lambda: self._signals.received)
+                evaluate(trainer, "validation", streams, lambda: may_break_off and self._flags.signals.received)
         except Interrupted:
-            self._share_flags()
-            self._save_and_exit(self._signal)
+            self._flags.share()
+            self._save_and_exit(self._flags.signal)
         resume.set_rng(trainer, self.frozen["rng"])
         trainer.state.stage, self.frozen = "train", outer
-        self._validated_at, self._last_validation = self.progress.total_batches, time.monotonic()
+        self._validated_at, self._flags.last_validation = self.progress.total_batches, time.monotonic()
 
     def _save_after_validation(self) -> None:
         self.trainer.state.stage = "validate"
         self.hooks.call_only("on_validation_end", Checkpoint)
         self.trainer.state.stage = "train"
 
-    # Stopping. The loop acts only on flags that all ranks have seen.
-
-    def _flags(self) -> tuple[float, ...]:
-        interval = self.trainer.val_check_interval
-        overdue = not isinstance(interval, (int, float))
-        overdue = overdue and time.monotonic() - self._last_validation >= interval.total_seconds()  # type: ignore[union-attr]
-        return self.trainer.should_stop, self._signals.received, self.metrics.wants_sync, overdue
-
-    def _share_flags(self, shared: Any = None) -> bool:
-        """Returns whether a rank has logged a step's value with `sync_dist=True`."""
-        if self.strategy.world_size == 1:
-            flags = self._flags()
-        else:
-            rows = shared or self.strategy._share("the end of a step", 0, *self._flags())
-            flags = tuple(map(max, zip(*rows, strict=True)))[1:]
-            self.trainer.should_stop |= bool(flags[0])
-        self._stopping, self._signal, self._timed_validation_due = bool(flags[0]), int(flags[1]), bool(flags[3])
-        self.metrics.wants_sync = False
-        return bool(flags[2])
-
-    def _hooks_may_set_flags(self) -> bool:
-        """Flags ride with the gradients, which is a step late for what the user's own hooks decide after them."""
-        names = ("on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
-        owners = [getattr(hook, "func", hook) for name in names for hook in self.hooks.get(name)]
-        own = any(not getattr(hook, "__module__", "").startswith("accel.callbacks") for hook in owners)
-        return any(row[0] for row in self.strategy._share("the start of an epoch's batches", own))
-
     def _out_of_steps(self) -> bool:
-        trainer, progress = self.trainer, self.progress
-        if 0 <= trainer.max_steps <= progress.global_step:
-            return True
-        if not self._stopping or self.optimization.batches_in_window:
-            return False
-        return progress.epoch >= (trainer.min_epochs or 0) and progress.global_step >= (trainer.min_steps or 0)
+        return self._flags.end_the_run(between_steps=not self.optimization.batches_in_window)
 
     def _done(self) -> bool:
         return self._out_of_steps() or 0 <= (self.trainer.max_epochs or 0) <= self.progress.epoch

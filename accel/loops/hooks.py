@@ -71,6 +71,11 @@ class Hooks:
     def get(self, name: str) -> list[Hook]:
         return self.of_callbacks(name) + self.of_module(name)
 
+    def has_users(self, *names: str) -> bool:
+        """Whether the module, or a callback that is not accel's, overrides any of these hooks."""
+        hooks = [getattr(hook, "func", hook) for name in names for hook in self.get(name)]
+        return any(not getattr(hook, "__module__", "").startswith("accel.callbacks") for hook in hooks)
+
     def call(self, name: str, *args: Any) -> None:
         for hook in self.get(name):
             hook(*args)

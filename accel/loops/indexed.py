@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from accel.errors import MisconfigurationException, RankMismatchError
 from accel.loops.samplers import Shufflers, are_stock, is_stateful, samplers_of, set_epoch
 from accel.loops.sources import Round, Source, altered, length_of
-from accel.notices import notice
+from accel.notices import notice, warn
 from accel.randomness import PrivateRandomness, derive_seed, draw_seed, get_host_state, seed_host, set_host_state
 from accel.strategies import Strategy
 
@@ -59,13 +59,14 @@ class IndexedSource(Source):
     def _start_sampler(self) -> PrivateRandomness:
         self._shufflers.set_state(self._order["shufflers"])
         with PrivateRandomness(self._order["rng"]) as private:
-            indices = iter(self._sampler)
+            indices = self._draw()
             first = list(islice(indices, 1))
         self._indices = chain(first, indices if self._stock else _draw_privately(indices, private))
+        mark = zlib.crc32(repr(first).encode())
+        if self._order.setdefault("first", mark) != mark:
+            warn("The sampler's order differs from the saved run's, so this epoch may repeat or skip samples.")
         if self._hands > 1:
-            marks = self._strategy._share(
-                "comparing the samplers", zlib.crc32(repr(first).encode()), self.length() or 0
-            )
+            marks = self._strategy._share("comparing the samplers", mark, self.length() or 0)
             if len(set(map(tuple, marks))) > 1:
                 raise RankMismatchError(
                     "The ranks' samplers give different batches, so they cannot be dealt. Build the same dataset and "
@@ -95,6 +96,10 @@ class IndexedSource(Source):
         finally:
             loaded = iter(())  # A traceback keeps this frame alive, and must not keep the workers.
 
+    def _draw(self) -> Iterator[Any]:
+        """Indices are read ahead of their use, and a sampler may fill one list again and again."""
+        return iter(self._sampler) if self._stock else map(copy.copy, self._sampler)
+
     def _whole_rounds(self, indices: Iterator[Any]) -> Iterator[Any]:
         if self._full_round == 1:
             return indices
@@ -107,7 +112,7 @@ class IndexedSource(Source):
         private = PrivateRandomness.from_seed(derive_seed(self._order["seed"]))
         while True:
             with private:
-                again = iter(self._sampler)
+                again = self._draw()
             yield from _draw_privately(again, private)
 
     # Loading.
@@ -117,7 +122,7 @@ class IndexedSource(Source):
         loader = self._loader
         if self._is_list:
             return loader.__getitem__
-        if type(loader).__iter__ is not DataLoader.__iter__ or loader.num_workers:
+        if loader.num_workers:
             return None
         dataset, collate = loader.dataset, loader.collate_fn
         if not self._batched:
@@ -139,13 +144,9 @@ class IndexedSource(Source):
         seed, hands, hand = self._order["seed"], self._hands, self._hand
         owner = 0 if self.dealt else self._strategy.global_rank
         own = ((position + turn * hands + hand, deal[hand]) for turn, deal in enumerate(deals) if hand < len(deal))
-        if self._twin.num_workers:
-            self._feed.indices = (_Seeded(derive_seed(seed, owner, place), indices) for place, indices in own)
-        else:
-            self._feed.indices = (indices for _, indices in own)
+        self._feed.indices = (_Seeded(derive_seed(seed, owner, place), indices) for place, indices in own)
         self._twin.generator.manual_seed(derive_seed(seed, self._strategy.global_rank))
-        with PrivateRandomness(get_host_state()):  # A subclass may draw here, and a resumed run would draw again.
-            return iter(self._twin)
+        return iter(self._twin)
 
     def close(self) -> None:
         if self._twin is not None:

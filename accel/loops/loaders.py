@@ -10,7 +10,7 @@ from accel.batches import leaves
 from accel.errors import MisconfigurationException
 from accel.loops.indexed import IndexedSource
 from accel.loops.iterated import IteratedSource
-from accel.loops.samplers import is_stateful, samplers_of, set_epoch, shards_itself
+from accel.loops.samplers import is_plain, samplers_of, set_epoch, shards_itself
 from accel.loops.sources import Round, Source, length_of
 from accel.strategies import Strategy
 
@@ -40,13 +40,14 @@ def _shaped_like(given: Any, batches: Iterator[Any]) -> Any:
     return [_shaped_like(part, batches) for part in given]
 
 
-def is_indexed(loader: Any) -> bool:
-    is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    return is_map_style or isinstance(loader, (list, tuple))
+def is_map_style(loader: Any) -> bool:
+    if isinstance(loader, DataLoader):
+        return not isinstance(loader.dataset, IterableDataset)
+    return isinstance(loader, (list, tuple))
 
 
 def is_unshuffled(loader: Any) -> bool:
-    return is_indexed(loader) and isinstance((samplers_of(loader) or [None])[-1], SequentialSampler)
+    return is_map_style(loader) and isinstance((samplers_of(loader) or [None])[-1], SequentialSampler)
 
 
 def make_source(given: Any, strategy: Strategy, deal: bool, training: bool, own_seed: int) -> Source:
@@ -55,15 +56,17 @@ def make_source(given: Any, strategy: Strategy, deal: bool, training: bool, own_
         indexed = [part for part in parts if isinstance(part, IndexedSource) and part.length() is not None]
         if len(indexed) == len(parts) and len({part.dealt for part in parts}) == 1:
             return _CombinedSource(given, indexed)
-        return IteratedSource(_Cycled(given, [part.dealt for part in parts], strategy), strategy, own_seed)
+        return IteratedSource(
+            _Cycled(given, [part.dealt for part in parts], strategy), strategy, own_seed, False, training
+        )
     if not isinstance(given, Iterable) or isinstance(given, (str, bytes)):
         raise MisconfigurationException(
             f"A loader must be iterable, and a {type(given).__name__} is not. Wrap a dataset in a DataLoader."
         )
-    dealt = deal and not shards_itself(given)
-    if is_indexed(given) and not (is_stateful(given) and not (dealt and strategy.world_size > 1)):
+    dealt = deal and is_map_style(given) and not shards_itself(given)
+    if isinstance(given, (list, tuple)) or (is_map_style(given) and is_plain(given)):
         return IndexedSource(given, strategy, dealt, training)
-    return IteratedSource(given, strategy, own_seed)
+    return IteratedSource(given, strategy, 0 if dealt else own_seed, dealt, training)
 
 
 class _CombinedSource(Source):

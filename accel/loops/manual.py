@@ -1,5 +1,6 @@
 """Manual optimization: the user's step calls backward and the optimizers, and the ranks follow along."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.errors import MisconfigurationException
 from accel.loops.optimization import Optimization
 from accel.loops.sources import Round
 from accel.loops.stepping import parameters_of
@@ -20,7 +20,7 @@ class ManualOptimization(Optimization):
     def __init__(self, trainer: "Trainer", flags: Callable[[], tuple[float, ...]]) -> None:
         super().__init__(trainer, flags)
         self._weight = 1.0
-        self._backward_passes = 0
+        self._averaged: dict[Tensor, weakref.ref[Tensor]] = {}
         if trainer._compiler is not None:  # They are called from inside the compiled step, and cannot be traced.
             names = ("manual_backward", "step", "clip")
             vars(self).update({name: torch.compiler.disable(getattr(self, name)) for name in names})
@@ -37,7 +37,6 @@ class ManualOptimization(Optimization):
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """The weights go into the loss and ranks average plainly, which leaves earlier gradients as they are."""
         ranks, progress = self.strategy.world_size, self.progress
-        self._backward_passes += 1
         if self._weight:
             self.watch.see(loss, progress.global_step, progress.epoch, progress.batch_idx)
         if ranks > 1:
@@ -49,8 +48,21 @@ class ManualOptimization(Optimization):
                 self.backward_pass(loss, *args, **kwargs), parameters, not self._weight, lambda: 1 / ranks
             )
             self.mark_step()
+        if ranks > 1:
+            self._averaged = {each: weakref.ref(each.grad) for each in parameters if each.grad is not None}
         for hook in self.after_backward:
             hook()
+
+    def _average_stray_gradients(self, optimizer: Optimizer) -> None:
+        """Gradients from `loss.backward()` or an assignment are each rank's own, so the weights would part."""
+        parameters, averaged = parameters_of(optimizer), self._averaged
+        stray = [p for p in parameters if p.grad is not None and not (p in averaged and averaged[p]() is p.grad)]
+        what = f"the step of optimizer {self.optimizers.index(optimizer)}"
+        weights, strays = zip(*self.strategy._share(what, self._weight, len(stray)), strict=True)
+        if any(strays):
+            for parameter in () if self._weight else parameters:
+                parameter.grad = None
+            self.run_backward(None, parameters, False, lambda: self._weight / sum(weights))
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         def evaluate() -> Any:
@@ -65,11 +77,7 @@ class ManualOptimization(Optimization):
 
         loss = evaluate()
         if self.strategy.world_size > 1:
-            self.strategy._share(f"the step of optimizer {self.optimizers.index(optimizer)}")
-            if not self._backward_passes and any(p.grad is not None for p in parameters_of(optimizer)):
-                raise MisconfigurationException(
-                    "The ranks have not averaged these gradients. Call self.manual_backward, not loss.backward."
-                )
+            self._average_stray_gradients(optimizer)
         with self.trainer._precision.outside_forward():
             result = self.apply_step(optimizer, loss, again if closure else None, options)
         self.progress.global_step += 1

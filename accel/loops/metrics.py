@@ -1,7 +1,7 @@
 """`self.log`: values per step and per epoch, weighted by batch size and combined over the ranks."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,7 +44,7 @@ class Series:
         elif self.reduce in ("mean", "sum"):
             self.total = self.total + total
         elif isinstance(total, Tensor):
-            self.total = (torch.clamp_min if self.reduce == "max" else torch.clamp_max)(total, self.total)  # type: ignore[arg-type]
+            self.total = (torch.clamp_min if self.reduce == "max" else torch.clamp_max)(total, self.total)
         else:
             self.total = (max if self.reduce == "max" else min)(float(self.total), total)
         self.weight += weight
@@ -110,6 +110,8 @@ class Metrics:
                 f"self.log({name!r}) works in the steps and hooks between the start and the end of a training, "
                 "validation or test epoch. Here, call self.logger.log_metrics."
             )
+        if type(value) is not Tensor and hasattr(value, "full_tensor"):
+            value = value.full_tensor()  # Computed from sharded weights, it is only this rank's part.
         sync_dist, add_loader_index, rank_zero_only = options[5:]
         if self.muted or (rank_zero_only and self._trainer.global_rank):
             return
@@ -254,12 +256,12 @@ def merge(parts: list[list[dict[str, Any]]]) -> Book:
     return book
 
 
-def close(book: Book, chosen: Callable[[Series], bool] = bool) -> None:
+def close(book: Book) -> None:
     """Forget the series, and reset their torchmetrics objects."""
-    for series in list(filter(chosen, book.values())):
+    for series in book.values():
         if series.metric is not None:
             series.metric.reset()
-        del book[series.name]
+    book.clear()
 
 
 def _scalar(name: str, value: Any) -> Value:

@@ -37,13 +37,24 @@ class Optimization(ABC):
 
     def __init__(self, trainer: "Trainer", flags: Callable[[], tuple[float, ...]]) -> None:
         self.trainer, self.module, self.strategy = trainer, trainer.lightning_module, trainer.strategy
-        self.progress, self.flags, self.optimizers = trainer._progress, flags, trainer.optimizers
-        self.wrapped: list[Any] = [WrappedOptimizer(optimizer, self) for optimizer in self.optimizers]
+        self.progress, self.flags = trainer._progress, flags
         self.mark_step = trainer.accelerator.mark_step
         self.watch = LossWatch(trainer.global_rank if trainer.world_size > 1 else None)
         self.scaler = None
         if trainer.plan.loss_scaling:
             self.scaler = LossScaler(trainer.accelerator.grad_scaler(self.strategy.root_device))
+        self.take_optimizers()
+        self.training_step = prepare_step(trainer, "training_step", lambda step: fitted(step, 2))
+        self.run_backward = timed(trainer, "backward", self.strategy._backward)
+        self._run_step = timed(trainer, "optimizer", lambda optimizer, options: optimizer.step(**options))
+        self.before_backward = trainer._hooks.get("on_before_backward")
+        self.after_backward = trainer._hooks.get("on_after_backward")
+        self._before_step = trainer._hooks.get("on_before_optimizer_step")
+
+    def take_optimizers(self) -> None:
+        self.trainer.optimizers = list(map(unwrapped, self.trainer.optimizers))
+        self.optimizers = list(self.trainer.optimizers)
+        self.wrapped: list[Any] = [WrappedOptimizer(optimizer, self) for optimizer in self.optimizers]
         self._takes_closure = {id(optimizer) for optimizer in self.optimizers if takes_closure(optimizer)}
         self.searches = any(map(searches, self.optimizers))
         if self.searches and (self.scaler or self.strategy._sharded):
@@ -51,12 +62,6 @@ class Optimization(ABC):
                 "An optimizer that evaluates the loss again, such as LBFGS, works neither with a loss scaler nor with "
                 "FSDP. Use precision='bf16-mixed' or '32-true', and strategy='ddp'."
             )
-        self.training_step = prepare_step(trainer, "training_step", lambda step: fitted(step, 2))
-        self.run_backward = timed(trainer, "backward", self.strategy._backward)
-        self._run_step = timed(trainer, "optimizer", lambda optimizer, options: optimizer.step(**options))
-        self.before_backward = trainer._hooks.get("on_before_backward")
-        self.after_backward = trainer._hooks.get("on_after_backward")
-        self._before_step = trainer._hooks.get("on_before_optimizer_step")
 
     @abstractmethod
     def run_batch(self, batch: Any, batch_idx: int, deal: Round) -> tuple[Any, bool]:

@@ -1,11 +1,16 @@
 """What each rank needs to go on exactly where it stopped, and how that is shared out among a new number of ranks."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from accel.batches import fingerprint
+from accel.callbacks import Callback, Checkpoint
+from accel.checkpoint.weights import plain_name
 from accel.errors import MisconfigurationException
 from accel.loops import torchmetrics
 from accel.loops.stream import Stream
@@ -15,6 +20,8 @@ from accel.randomness import derive_seed, get_host_state, seed_host, set_host_st
 if TYPE_CHECKING:
     from accel.loops.fit import FitLoop
     from accel.trainer import Trainer
+
+_SCHEDULED = ("lr", "momentum", "betas")
 
 
 def get_rng(trainer: "Trainer") -> dict[str, Any]:
@@ -70,7 +77,39 @@ def capture(loop: "FitLoop") -> dict[str, Any]:
         "torchmetrics": torchmetrics.snapshot(trainer.lightning_module),
         "window": loop.optimization.window_state(),
         "batches_in_window": loop.optimization.batches_in_window,
+        "switched": dict(switches(trainer.lightning_module).items() - loop.untouched.items()),
+        "loader_origin": trainer._data.origin,
     }
+
+
+def freeze(loop: "FitLoop") -> dict[str, Any]:
+    """`capture`, and all else that the hooks at an epoch's end may change."""
+    trainer = loop.trainer
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    return {
+        **capture(loop),
+        "progress": copy.copy(loop.progress),
+        "callbacks": callback_states(trainer, Callback),
+        "lr_schedulers": [copy.deepcopy(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs],
+        "rates": [copy.deepcopy({key: group[key] for key in _SCHEDULED if key in group}) for group in groups],
+    }
+
+
+def callback_states(trainer: "Trainer", kind: type[Callback]) -> dict[str, Any]:
+    chosen = [each for each in trainer.callbacks if isinstance(each, kind) and not isinstance(each, Checkpoint)]
+    return {callback.state_key: copy.deepcopy(callback.state_dict()) for callback in chosen}
+
+
+def _switchable(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    for name, layer in module.named_modules():
+        yield plain_name(name), layer, "training"
+    for name, parameter in module.named_parameters():
+        yield plain_name(name), parameter, "requires_grad"
+
+
+def switches(module: nn.Module) -> dict[str, bool]:
+    """Each layer's mode and whether each parameter is trained. Hooks change these, and no state dict holds them."""
+    return {name: getattr(owner, switch) for name, owner, switch in _switchable(module)}
 
 
 def restore(loop: "FitLoop", saved: dict[str, Any]) -> None:
@@ -90,6 +129,9 @@ def restore(loop: "FitLoop", saved: dict[str, Any]) -> None:
     torchmetrics.restore(trainer.lightning_module, [share["torchmetrics"] for share in shares])
     if own["window"] is not None:
         loop.optimization.restore_window([share["window"] for share in shares], own["batches_in_window"])
+    for name, owner, switch in _switchable(trainer.lightning_module):
+        if name in own["switched"]:
+            setattr(owner, switch, own["switched"][name])
     set_rng(trainer, own["rng"])
     if trainer.global_rank >= len(ranks):
         _branch_off(trainer)
@@ -116,6 +158,7 @@ def _check_data(loop: "FitLoop", stream: Stream, own: dict[str, Any], saved_rank
         )
     old_size, new_size = saved["batch_size"], source.batch_size
     if old_size and new_size and old_size != new_size:
+        saved["state"]["order"].pop("first")  # The checksum of the first batch.
         progress.position, left_over = divmod(progress.position * old_size, new_size)
         if left_over:
             raise MisconfigurationException(

@@ -123,8 +123,7 @@ def _place_module(trainer: "Trainer", checkpoint: dict[str, Any] | None, stack: 
         restored = restore()
         strategy.setup_module(module)
     module.zero_grad()
-    for metric, settings in torchmetrics.connect(module, strategy):
-        stack.callback(vars(metric).update, settings)
+    torchmetrics.connect(module, strategy, stack)
     trainer._synchronized_layers = []
     if trainer._sync_batchnorm and strategy.world_size > 1:
         from accel.strategies.batchnorm import synchronize_batchnorm
@@ -170,7 +169,7 @@ def _save_and_exit(trainer: "Trainer", number: int) -> None:
     if trainer.fast_dev_run:
         notice(f"Stopped by {name}.")
     else:
-        folders = checkpoint_folders(trainer) or [Path(trainer.default_root_dir, "checkpoints")]
+        folders = checkpoint_folders(trainer) or [os.path.join(trainer.default_root_dir, "checkpoints")]
         path = Path(folders[0], "interrupted.ckpt")
         trainer.save_checkpoint(path)
         notice(f"Stopped by {name} after step {trainer.global_step}. Saved {path}; ckpt_path='last' goes on from it.")

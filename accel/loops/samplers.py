@@ -49,6 +49,15 @@ def is_stateful(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
+def is_plain(loader: Any) -> bool:
+    """Whether this is a DataLoader that gives one batch for each of its sampler's, and keeps no state."""
+    return (
+        isinstance(loader, data.DataLoader)
+        and type(loader).__iter__ is data.DataLoader.__iter__
+        and not is_stateful(loader)
+    )
+
+
 class Shufflers:
     """The generators that a loader and its samplers own, and the samplers that can save themselves."""
 

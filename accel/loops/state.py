@@ -38,5 +38,8 @@ class Progress:
 
     def next_epoch(self) -> None:
         self.epoch += 1
+        self.restart_epoch()
+
+    def restart_epoch(self) -> None:
         self.batch_idx = self.position = 0
         self.epoch_started = self.is_last_batch = self.validation_due = self.epoch_finished = False

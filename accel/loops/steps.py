@@ -64,18 +64,24 @@ def _logging_afterwards(trainer: "Trainer", compiled: Step) -> Step:
 
 @contextmanager
 def padding(trainer: "Trainer") -> Iterator[None]:
-    """Undoes what a borrowed batch does to buffers and torchmetrics objects."""
-    module, strategy = trainer.lightning_module, trainer.strategy
-    shared = {id(buffer) for layer in trainer._synchronized_layers for buffer in layer.buffers()}
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers() if id(buffer) not in shared}
-    metrics = torchmetrics.snapshot(module)
-    strategy._is_padding = True
+    """Marks a borrowed batch, and undoes what it does to torchmetrics objects."""
+    metrics = torchmetrics.snapshot(trainer.lightning_module)
+    trainer.strategy._is_padding = True
     try:
         yield
     finally:
-        strategy._is_padding = False
+        trainer.strategy._is_padding = False
+    torchmetrics.restore(trainer.lightning_module, [metrics])
+
+
+@contextmanager
+def keeping_buffers(trainer: "Trainer") -> Iterator[None]:
+    """Undoes what a borrowed batch does to batch statistics, but for those that all ranks take together."""
+    module = trainer.lightning_module
+    shared = {id(buffer) for layer in trainer._synchronized_layers for buffer in layer.buffers()}
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers() if id(buffer) not in shared}
+    yield
     with torch.no_grad():
         for name, buffer in module.named_buffers():
             if name in buffers and buffers[name].shape == buffer.shape:
                 buffer.copy_(buffers[name])
-    torchmetrics.restore(module, [metrics])

@@ -1,6 +1,7 @@
 """What the loops need to know about torchmetrics objects, without importing the library."""
 
 import sys
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -68,34 +69,44 @@ def snapshot(module: nn.Module) -> States:
 def restore(module: nn.Module, shares: list[States]) -> None:
     """Give each metric the state of all `shares` together: several where there were more ranks than now."""
     for where, metric in metrics_in(module).items():
-        saved = [share[where] for share in shares if where in share]
-        for key, reduce in metric._reductions.items() if saved else ():
-            parts = map_tensors([entry["state"][key] for entry in saved], lambda tensor: tensor.to(metric.device))  # noqa: B023
-            if isinstance(parts[0], list):
-                setattr(metric, key, [item for part in parts for item in part])
-            elif len(parts) == 1:
-                setattr(metric, key, parts[0])
-            else:
-                setattr(metric, key, reduce(torch.stack(parts)) if reduce else torch.stack(parts))
-        if saved:
+        if saved := [share[where] for share in shares if where in share]:
+            _combine(metric, saved, syncing=False)
             metric._update_count, metric._computed = sum(entry["updates"] for entry in saved), None
 
 
-def connect(module: nn.Module, strategy: Strategy) -> list[tuple[Any, dict[str, Any]]]:
-    """Make `compute` gather over the strategy's ranks, some of which may have seen nothing. Returns what it changed."""
-    changed = []
+def _combine(metric: Any, entries: list[dict[str, Any]], syncing: bool) -> None:
+    # A state that has seen nothing may not have its final shape yet.
+    states = [entry["state"] for entry in entries if entry["updates"]] or [entry["state"] for entry in entries]
+    states = map_tensors(states, lambda tensor: tensor.to(metric.device))
+    for key, reduce in metric._reductions.items():
+        parts = [state[key] for state in states]
+        if isinstance(parts[0], list):
+            joined = [item for part in parts for item in part]
+            setattr(metric, key, reduce(joined) if syncing and reduce and joined else joined)
+        elif len(parts) == 1:
+            setattr(metric, key, parts[0])
+        else:
+            setattr(metric, key, reduce(torch.stack(parts)) if reduce else torch.stack(parts))
+
+
+def connect(module: nn.Module, strategy: Strategy, stack: ExitStack) -> None:
+    """Until the stack closes, `compute` gathers over the strategy's ranks, some of which may have seen nothing."""
     for metric in metrics_in(module).values():
-        if metric.dist_sync_fn is None and metric.process_group is None:
-            # A cached result on one rank would leave the others waiting.
-            settings = {"dist_sync_fn": partial(_gather, strategy), "compute_with_cache": False}
-            if strategy.world_size == 1:  # Other ranks may exist from an earlier run, but they are not in this one.
-                settings = {"distributed_available_fn": bool}
-            changed.append((metric, {key: getattr(metric, key) for key in settings}))
-            vars(metric).update(settings)
-    return changed
+        if strategy._sharded:  # Sharding moves only parameters and buffers.
+            metric.to(strategy.root_device)
+        if metric.dist_sync_fn is not None or metric.process_group is not None:
+            continue
+        # Other ranks may exist from an earlier run and not be in this one. And a cached result would skip a gather.
+        settings = {"distributed_available_fn": bool} if strategy.world_size == 1 else {"compute_with_cache": False}
+        stack.callback(vars(metric).update, {key: getattr(metric, key) for key in settings})
+        vars(metric).update(settings)
+        if strategy.world_size > 1:
+            vars(metric)["_sync_dist"] = partial(_sync, metric, strategy)
+            stack.callback(vars(metric).pop, "_sync_dist")
 
 
-def _gather(strategy: Strategy, tensor: Tensor, group: Any = None) -> list[Tensor]:
-    parts = strategy._gather("a torchmetrics compute", tensor.detach().cpu())
-    # A rank without samples offers an empty float tensor, which would turn integer labels into floats.
-    return [part.to(tensor.device) for part in [part for part in parts if part.numel()] or parts]
+def _sync(metric: Any, strategy: Strategy, *_: Any, **__: Any) -> None:
+    """In one exchange. The library's own has one for each item of a list, and ranks' lists differ in length."""
+    own = map_tensors(metric.metric_state, lambda tensor: tensor.detach().cpu())
+    entries = strategy._gather("a torchmetrics compute", {"state": own, "updates": metric._update_count})
+    _combine(metric, entries, syncing=True)

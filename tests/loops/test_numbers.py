@@ -245,7 +245,7 @@ def test_a_plateau_scheduler_gets_its_metric():
 @pytest.mark.parametrize(
     ("configure", "message"),
     [
-        (lambda p: {"optimizer": sgd(p), "scheduler": 1}, "Did you mean 'lr_scheduler'"),
+        (lambda p: {"lr_scheduler": 1}, "needs the key 'optimizer'"),
         (lambda p: [sgd(p := list(p)), sgd(p)], "automatic_optimization = False"),
         (lambda p: (optimizer := sgd(p), lr_scheduler.StepLR(optimizer, 1)), "two lists"),
         (lambda p: ([optimizer := sgd(p)], [lr_scheduler.ReduceLROnPlateau(optimizer)]), "monitor"),
@@ -255,6 +255,46 @@ def test_a_plateau_scheduler_gets_its_metric():
 def test_a_wrong_form_is_explained(configure, message):
     with pytest.raises(MisconfigurationException, match=message):
         fitted(Regression(configure), loader())
+
+
+def test_a_key_that_does_nothing_is_pointed_out():
+    with pytest.warns(UserWarning, match="Did you mean 'lr_scheduler'"):
+        fitted(Regression(lambda parameters: {"optimizer": sgd(parameters), "scheduler": 1}), loader())
+
+
+def test_a_hook_can_replace_the_optimizer():
+    class Switching(Regression):
+        def on_train_epoch_end(self):
+            self.trainer.optimizers = [torch.optim.SGD(self.parameters(), lr=0)]
+
+    assert_same_weights(fitted(Switching(), loader(), max_epochs=2), plain_fit(Regression(), loader()))
+
+
+def test_a_sampler_may_reuse_its_list():
+    class Thrifty:
+        def __iter__(self):
+            indices = []
+            for start in range(0, 32, 8):
+                indices[:] = range(start, start + 8)
+                yield indices
+
+    batches = DataLoader(dataset(), batch_sampler=Thrifty())
+    assert_same_weights(fitted(Regression(), batches), plain_fit(Regression(), batches))
+
+
+class Echoing(DataLoader):
+    """Gives the full batches twice."""
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            yield from [batch] * (1 + (len(batch[0]) == self.batch_size))
+
+
+def test_a_loader_subclass_iterates_in_its_own_way():
+    batches = list(Echoing(dataset(21), 8))
+    joined = [[torch.cat(parts) for parts in zip(*batches[start : start + 3], strict=True)] for start in (0, 3)]
+    actual = fitted(Regression(), Echoing(dataset(21), 8), accumulate_grad_batches=3)
+    assert_same_weights(actual, plain_fit(Regression(), joined), 1e-6)
 
 
 def test_no_optimizer_warns_and_still_runs_the_steps():

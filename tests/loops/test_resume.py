@@ -1,6 +1,7 @@
 """A run that is stopped and resumed ends bit-equal to the run that never stopped."""
 
 import random
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 import accel
 from accel.callbacks import ModelCheckpoint
@@ -170,6 +171,112 @@ def test_from_a_run_that_max_steps_ended(steps):
         actual, resumed_events = train(LOADERS["shuffled"], ModelCheckpoint("saved", save_top_k=0), ckpt_path=path)
         assert resumed_events == events
         assert_same_weights(actual, expected)
+
+
+class Thawing(Regression):
+    """Changes by epoch what is trained, which layers are in train mode, and what the loader holds."""
+
+    def __init__(self):
+        super().__init__(middle=partial(nn.BatchNorm1d, 8))
+        self.net[0].requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(True)
+            self.net[1].eval()
+
+    def train_dataloader(self):
+        return DataLoader(Subset(dataset(), torch.randperm(37)[: 8 + 2 * self.current_epoch].tolist()), 4)
+
+
+class OwnSchedule(Regression):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step()
+
+    def train_dataloader(self):
+        return loader(12, 4)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+@pytest.mark.parametrize(("kind", "reload"), [(Thawing, 0), (Thawing, 1), (Thawing, 2), (OwnSchedule, 0)])
+def test_what_epoch_hooks_did_survives(kind, reload):
+    run = partial(fitted, batches=None, max_epochs=4, reload_dataloaders_every_n_epochs=reload)
+    expected = run(kind())
+    for steps in range(1, expected.global_step):
+        run(kind(), max_steps=steps).trainer.save_checkpoint("stopped.ckpt")
+        assert_same_weights(run(kind(), ckpt_path="stopped.ckpt"), expected)
+
+
+class Swapping(accel.Callback):
+    """Validates other weights, as a moving average does, and is preempted meanwhile."""
+
+    def __init__(self, preempted=False):
+        self.preempted, self.shift = preempted, 0
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        self.shift += 1
+
+    def on_validation_start(self, trainer, pl_module):
+        self.own = pl_module.net[0].bias.data
+        pl_module.net[0].bias.data = self.own + self.shift
+
+    def on_validation_batch_end(self, *_):
+        if self.preempted and self.shift:
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_validation_end(self, trainer, pl_module):
+        pl_module.net[0].bias.data = self.own
+
+    def state_dict(self):
+        return {"shift": self.shift}
+
+    def load_state_dict(self, state_dict):
+        self.shift = state_dict["shift"]
+
+
+def test_a_signal_does_not_save_weights_that_were_swapped_in_for_validation():
+    run = partial(fitted, batches=loader(), val=loader(), max_epochs=2)
+    expected = run(Validated(), callbacks=Swapping())
+    with pytest.raises(SystemExit):
+        run(Validated(), callbacks=Swapping(preempted=True))
+    resumed = run(Validated(), callbacks=Swapping(), ckpt_path="last")
+    assert_same_weights(resumed, expected)
+    resumed.trainer.save_checkpoint("end.ckpt")
+    (result,) = trainer(callbacks=Swapping()).validate(Validated(), loader(), ckpt_path="end.ckpt")
+    assert result["val_loss"] == pytest.approx(expected.trainer.callback_metrics["val_loss"])
+
+
+def test_a_run_that_stopped_early_stays_stopped():
+    def steps(patience):
+        stopper = accel.callbacks.EarlyStopping("val_loss", patience=patience, min_delta=9)
+        options = {"callbacks": stopper, "max_epochs": 9, "enable_checkpointing": True}
+        return fitted(Validated(), loader(), loader(), "last", **options).global_step
+
+    assert [steps(1), steps(1), steps(2)] == [10, 10, 15]
+
+
+def test_a_sampler_that_cannot_be_restored_is_reported():
+    class Secretive(list):
+        def __iter__(self):
+            self.append(self.pop(0))
+            return super().__iter__()
+
+    def batches():
+        return DataLoader(dataset(), 8, sampler=Secretive(range(37)))
+
+    fitted(Regression(), batches(), max_epochs=2, max_steps=7).trainer.save_checkpoint("seven.ckpt")
+    with pytest.warns(UserWarning, match="may repeat or skip"):
+        fitted(Regression(), batches(), max_epochs=2, ckpt_path="seven.ckpt")
 
 
 def test_torchmetrics_state_survives():

@@ -3,7 +3,9 @@
 One program runs them all, because starting the ranks takes longer than any scenario.
 """
 
+import copy
 import json
+import pickle
 import random
 import sys
 import traceback
@@ -22,7 +24,7 @@ from accel.callbacks import ModelCheckpoint
 from accel.strategies import DDPStrategy, FSDPStrategy
 from accel.utilities import CheckpointError, MisconfigurationException, RankMismatchError
 from tests import toys
-from tests.loops.test_numbers import ADAMW, GAN, ByTokens, plain_gan
+from tests.loops.test_numbers import ADAMW, GAN, ByTokens, Echoing, plain_gan
 from tests.loops.test_resume import LOADERS, train
 from tests.toys import Regression, Rows, Validated, assert_same_weights, dataset, loader, plain_fit
 
@@ -223,6 +225,107 @@ def iterables_of_unequal_length(strategy):
         assert_same_weights(
             fitted(strategy, Regression(), DataLoader(Rows(shares[rank()]), 4), max_epochs=2), expected, 1e-5
         )
+
+
+@scenario()
+def a_loader_subclass_is_dealt_too(strategy):
+    expected = toys.fitted(Regression(), Echoing(dataset(29), 8, True), max_epochs=2, accumulate_grad_batches=RANKS)
+    assert_same_weights(fitted(strategy, Regression(), Echoing(dataset(29), 8, True), max_epochs=2), expected, 1e-5)
+
+
+@scenario()
+def a_reloaded_random_subset_is_the_same_on_all_ranks(strategy):
+    class Choosing(Regression):
+        def train_dataloader(self):
+            return DataLoader(torch.utils.data.Subset(dataset(), torch.randperm(37)[:20].tolist()), 4)
+
+    options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+    expected = toys.fitted(Choosing(), None, accumulate_grad_batches=RANKS, **options)
+    assert_same_weights(fitted(strategy, Choosing(), None, **options), expected, 1e-5)
+
+
+@scenario()
+def a_dataset_reshuffled_in_a_hook_is_the_same_on_all_ranks(strategy):
+    class Reshuffling(Regression):
+        def on_train_epoch_start(self):
+            rows[:] = [rows[index] for index in torch.randperm(len(rows))]
+
+    rows = list(dataset())
+    expected = toys.fitted(Reshuffling(), DataLoader(rows, 4 * RANKS), max_epochs=2)
+    rows = list(dataset())
+    assert_same_weights(fitted(strategy, Reshuffling(), DataLoader(rows, 4), max_epochs=2), expected, 1e-5)
+
+
+@scenario()
+def a_plain_backward_is_averaged_at_the_step(strategy):
+    class Careless(Regression):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            (torch.Tensor.backward if batch_idx else self.manual_backward)(self.loss(batch))
+            self.optimizers().step()
+
+    assert_same_weights(fitted(strategy, Careless(), loader(51)), plain_fit(Regression(), loader(51, 8 * RANKS)), 1e-5)
+
+
+@scenario()
+def one_rank_cannot_skip_a_synchronised_backward(strategy):
+    class Skipping(Regression):
+        def training_step(self, batch):
+            loss = self.loss(batch)
+            return None if rank() else loss
+
+    with pytest.raises(MisconfigurationException, match="'weight': 0"):
+        fitted(strategy, Skipping(middle=partial(nn.BatchNorm1d, 8)), loader(), sync_batchnorm=True)
+
+
+@scenario("ddp", "fsdp")
+def hooks_count_on_a_padding_rank(strategy):
+    from torchmetrics import ExplainedVariance
+
+    class Counting(Regression):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros(()), persistent=False)
+            self.explained = ExplainedVariance()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.steps += 1
+            self.explained.update(batch[0][:, :2], batch[1])
+            self.log("explained", self.explained, on_step=False, on_epoch=True)
+            self.log("norm", self.net[0].weight.detach().square().sum())
+
+    model, (inputs, targets) = fitted(strategy, Counting(), loader(5), log_every_n_steps=1), dataset(5).tensors
+    metrics = model.trainer.callback_metrics
+    assert model.steps == 1
+    assert metrics["explained"] == pytest.approx(ExplainedVariance()(inputs[:, :2], targets))
+    assert metrics["norm"] == pytest.approx(toys.weights(model)["net.0.weight"].square().sum())
+
+
+@scenario()
+def a_module_can_be_copied_during_a_run(strategy):
+    from torchmetrics.retrieval import RetrievalMRR
+
+    class Ranking(Regression):
+        def __init__(self):
+            super().__init__(middle=partial(nn.BatchNorm1d, 8))
+            self.rank = RetrievalMRR()
+
+        def on_validation_start(self):
+            self.twins = [copy.deepcopy(self.net), copy.deepcopy(self.rank), pickle.loads(pickle.dumps(self.net))]
+
+        def validation_step(self, batch):
+            for metric in (self.rank, self.twins[1]):
+                metric.update(*ranked(batch))
+            self.log("rank", self.rank)
+
+    def ranked(batch):
+        return batch[0][:, 0], batch[1][:, 0] > 0, (batch[0][:, 1] > 0).long()
+
+    (result,) = trainer(strategy, sync_batchnorm=True).validate(model := Ranking(), loader(11, 4), verbose=False)
+    expected = RetrievalMRR(sync_on_compute=False)(*ranked(dataset(11).tensors))
+    assert result["rank"] == pytest.approx(expected) == model.twins[1].compute()
 
 
 @scenario()
