@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from accel.accelerators import Accelerator
 from accel.notices import Change, notice
 
 # These say how a step is computed, not what it computes, so they belong to the run and not to its checkpoint.
 _IMPLEMENTATION_KEYS = ("fused", "foreach", "capturable")
+_GUARD = "_accel_guard"
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -35,11 +38,66 @@ def fuse(
         return optimizer, None
     for settings in (optimizer.defaults, *safe):
         settings["fused"] = True
-    guard = _Guard(device)
+    guard = vars(optimizer)[_GUARD] = _Guard(device)
     optimizer.register_step_pre_hook(guard.before_step)
     optimizer.register_load_state_dict_post_hook(guard.forget)
     reason = "one kernel for all parameters is faster; fused_optimizers=False keeps yours"
     return optimizer, Change("optimizer", name, f"{name}(fused=True)", reason)
+
+
+def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
+    """`optimizer.step(**options)`. For a small model, torch's Python costs more than the fused kernel in it."""
+    guard = vars(optimizer).get(_GUARD)
+    if guard is None or options or _is_watched(optimizer):
+        return optimizer.step(**options)
+    guard.check(optimizer)
+    calls = [_kernel_arguments(group, optimizer.state) for group in optimizer.param_groups]
+    if not all(calls):
+        return optimizer.step()
+    with torch.no_grad():
+        for group, tensors in zip(optimizer.param_groups, calls, strict=True):
+            torch._foreach_add_(tensors[-1], 1)
+            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+            kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)  # type: ignore[call-overload]
+    vars(optimizer)["_opt_called"] = True  # A scheduler's wrapper around `step` notes this.
+    return None
+
+
+def _is_watched(optimizer: Optimizer) -> bool:
+    """Whether a hook, a patch or a profiler expects `step` to be called."""
+    patch = vars(optimizer).get("step")
+    patched_in = getattr(getattr(patch, "__code__", None), "co_filename", "")
+    return bool(
+        len(optimizer._optimizer_step_pre_hooks) > 1
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or (patch is not None and not patched_in.endswith("lr_scheduler.py"))
+        or not hasattr(type(optimizer).step, "hooked")
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def _kernel_arguments(group: dict[str, Any], state: dict[Tensor, Any]) -> list[list[Tensor]]:
+    """Empty unless the group is the usual one: plain parameters of one kind, each with a gradient and its moments."""
+    parameters = group["params"]
+    if not parameters or not group["fused"] or group["amsgrad"] or group["capturable"] or type(group["lr"]) is Tensor:
+        return []
+    gradients, states = [parameter.grad for parameter in parameters], list(map(state.get, parameters))
+    kind = Parameter, parameters[0].dtype, parameters[0].device
+    for parameter, gradient, moments in zip(parameters, gradients, states, strict=True):
+        if (
+            gradient is None
+            or gradient.is_sparse
+            or not moments
+            or (type(parameter), parameter.dtype, parameter.device) != kind
+        ):
+            return []
+    first, second, steps = (
+        [moments[key] for moments in states if moments] for key in ("exp_avg", "exp_avg_sq", "step")
+    )
+    return [parameters, gradients, first, second, [], steps]
 
 
 def portable_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -90,16 +148,16 @@ class _Guard:
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
-            return self._check(optimizer)
+            return self.check(optimizer)
 
         def checked_closure() -> Any:  # The gradients exist only once the closure has run.
             loss = closure()
-            self._check(optimizer)
+            self.check(optimizer)
             return loss
 
         return (optimizer, checked_closure), {}
 
-    def _check(self, optimizer: Optimizer) -> None:
+    def check(self, optimizer: Optimizer) -> None:
         checked = self._checked_strides
         for group in optimizer.param_groups:
             if group["fused"]:
@@ -142,7 +200,7 @@ def _obstacle(group: dict[str, Any], device: torch.device) -> str | None:
         return "its parameters are not all sharded over the same devices"
     for parameter in parameters:
         local = parameter.detach().to_local() if hasattr(parameter, "device_mesh") else parameter
-        if type(local) not in (Tensor, torch.nn.Parameter):
+        if type(local) not in (Tensor, Parameter):
             return f"a parameter is a {type(local).__name__}"
         if local.dtype not in _FUSED_DTYPES or not (local.is_cpu or local.device.type == device.type):
             return f"a parameter is {local.dtype} on {local.device}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
@@ -16,15 +16,11 @@ from accel import arguments as check
 from accel.accelerators import Accelerator
 from accel.atomic import local_path
 from accel.callbacks import Callback, Checkpoint
-from accel.checkpoint import state as checkpoints
 from accel.datamodule import DataModule
 from accel.errors import MisconfigurationException
 from accel.loggers import Logger
-from accel.loops.data import Data
-from accel.loops.fit import FitLoop
 from accel.loops.hooks import Hooks
 from accel.loops.metrics import Metrics
-from accel.loops.run import Location, run
 from accel.loops.state import Progress, TrainerState
 from accel.loops.stepping import check_clipping
 from accel.module import Module
@@ -36,15 +32,20 @@ from accel.profilers import Profiler, resolve_profiler
 from accel.strategies import Strategy
 from accel.trainer_view import TrainerView
 
+if TYPE_CHECKING:
+    from accel.loops.data import Data
+    from accel.loops.fit import FitLoop
+
+Location = str | os.PathLike[str] | None
 _DEFAULT_EPOCHS = 1000
 
 
 class Trainer(TrainerView):
     """Runs a Module on whatever hardware there is. docs/trainer.md describes each argument."""
 
-    _data: Data
+    _data: "Data"
     _hooks: Hooks
-    _fit: FitLoop
+    _fit: "FitLoop"
     _precision: Precision
 
     def __init__(
@@ -180,7 +181,7 @@ class Trainer(TrainerView):
                 warn(f"No max_epochs, max_steps or max_time is set, so `fit` stops after {_DEFAULT_EPOCHS} epochs.")
         self.should_stop = False
         self._progress.restart_epoch()  # An earlier `fit` may have failed in the middle of one.
-        run(self, ckpt_path, weights_only)
+        self._run(ckpt_path, weights_only)
 
     def validate(
         self,
@@ -193,7 +194,7 @@ class Trainer(TrainerView):
     ) -> list[dict[str, float]]:
         """One validation epoch. Returns each loader's metrics."""
         self._attach("validate", model, datamodule, val=dataloaders)
-        return self._shown(run(self, self._weights_for(model, ckpt_path), weights_only), verbose)
+        return self._shown(self._run(self._weights_for(model, ckpt_path), weights_only), verbose)
 
     def test(
         self,
@@ -206,7 +207,7 @@ class Trainer(TrainerView):
     ) -> list[dict[str, float]]:
         """One test epoch. Returns each loader's metrics."""
         self._attach("test", model, datamodule, test=dataloaders)
-        return self._shown(run(self, self._weights_for(model, ckpt_path), weights_only), verbose)
+        return self._shown(self._run(self._weights_for(model, ckpt_path), weights_only), verbose)
 
     def predict(
         self,
@@ -219,7 +220,7 @@ class Trainer(TrainerView):
     ) -> list[Any] | None:
         """Each batch's prediction, on the CPU and in the loader's order; with several loaders, a list for each."""
         self._attach("predict", model, datamodule, predict=dataloaders)
-        return run(self, self._weights_for(model, ckpt_path), weights_only, return_predictions is not False)
+        return self._run(self._weights_for(model, ckpt_path), weights_only, return_predictions is not False)
 
     def save_checkpoint(
         self, filepath: str | os.PathLike[str], weights_only: bool | None = None, storage_options: Any = None
@@ -229,14 +230,23 @@ class Trainer(TrainerView):
             raise MisconfigurationException("save_checkpoint has no `storage_options`. Save locally, then upload.")
         if self._module is None:
             raise MisconfigurationException("There is no model to save before fit, validate, test or predict.")
-        checkpoints.save(self, filepath, bool(weights_only))
+        from accel.checkpoint.state import save
+
+        save(self, filepath, bool(weights_only))
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print once on each node."""
         if self.local_rank == 0:
             print(*args, **kwargs)
 
+    def _run(self, ckpt_path: Location, weights_only: bool | None, keep_predictions: bool = True) -> Any:
+        from accel.loops.run import run  # The loops load with the first run, which keeps the Trainer's import short.
+
+        return run(self, ckpt_path, weights_only, keep_predictions)
+
     def _attach(self, fn: str, model: Any, datamodule: DataModule | None, **loaders: Any) -> None:
+        from accel.loops.data import Data
+
         first = next(iter(loaders))
         if isinstance(loaders[first], DataModule):
             datamodule, loaders[first] = loaders[first], None

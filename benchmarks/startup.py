@@ -1,14 +1,19 @@
 """The time of an import, in a fresh interpreter."""
 
+import compileall
 import subprocess
 import sys
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
+import accel
 from benchmarks.timing import race
 
 
 def main(accelerator: str, rounds: int) -> None:
+    compileall.compile_dir(Path(accel.__file__).parent, quiet=1)  # As pip has done for torch; editable installs wait.
+    compileall.compile_dir(Path(accel.strategies.__file__).parent, quiet=1)
     commands = {code: ["-c", code] for code in ("import torch", "from accel import Trainer")}
     if find_spec("lightning"):
         commands["from lightning import Trainer"] = ["-c", "from lightning import Trainer"]

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _BROADCAST_BYTES = 2**26
 _groups: dict[tuple[Any, ...], "dist.ProcessGroup"] = {}
+_hosts: dict["dist.ProcessGroup", Group] = {}
 
 
 class DDPStrategy(Collectives):
@@ -91,7 +92,8 @@ class DDPStrategy(Collectives):
         if not dist.is_initialized():
             self.init_process_group(self._membership.store)
         # Groups of our own, so that a stray collective of the user's can never pair with one of ours.
-        self._group = Group(self._membership, self._new_group("host", "gloo"))
+        host = self._new_group("host", "gloo")
+        self._group = _hosts[host] = _hosts.get(host) or Group(self._membership, host)
         self._device_group = self._new_group("device", self.process_group_backend)
 
     def init_process_group(self, store: "dist.Store") -> None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from accel.errors import RankMismatchError
+from accel.strategies.mesh import MOST_RANKS, Mesh
 from accel.strategies.supervisor import Membership
 
 IDLE = "the end of its batches"
@@ -27,12 +28,16 @@ def on_all_ranks(error: Exception) -> Exception:
 
 
 class Group:
-    """Runs over gloo on CPU tensors, so that no exchange waits for a device."""
+    """Runs on the host alone, so that no exchange waits for a device."""
 
     def __init__(self, membership: Membership, process_group: "dist.ProcessGroup") -> None:
         self.process_group = process_group
         self._membership = membership
         self._rank, self._size = membership.cluster.rank, membership.cluster.world_size
+        self._all_gather = self._all_gather_over_gloo
+        if 1 < self._size == membership.cluster.local_world_size <= MOST_RANKS:
+            with self.waiting("the start of a run"):
+                self._all_gather = Mesh(self._rank, self._size, process_group).all_gather
 
     @contextmanager
     def waiting(self, what: str) -> Iterator[None]:
@@ -57,22 +62,28 @@ class Group:
         return what, objects
 
     def _start(self, what: str, values: Sequence[float]) -> Callable[[], tuple[str, list[Sequence[float]]]]:
-        own = bytearray(_MESSAGE.pack(what.encode(), *values, *[0.0] * (_VALUES - len(values))))
-        inbox = bytearray(_MESSAGE.size * self._size)
-        slots = torch.frombuffer(inbox, dtype=torch.uint8).view(self._size, -1).unbind()
-        work = self.process_group.allgather([list(slots)], [torch.frombuffer(own, dtype=torch.uint8)])
+        wait = self._all_gather(_MESSAGE.pack(what.encode(), *values, *[0.0] * (_VALUES - len(values))))
         result: list[tuple[str, list[Sequence[float]]]] = []
 
         def finish() -> tuple[str, list[Sequence[float]]]:
             if not result:
                 with self.waiting(what):
-                    work.wait()
-                messages = list(_MESSAGE.iter_unpack(inbox))
+                    messages = list(_MESSAGE.iter_unpack(wait()))
                 names = [message[0].rstrip(b"\0").decode(errors="replace") for message in messages]
                 result.append((self._agreed(names), [message[1:] for message in messages]))
             return result[0]
 
         return finish
+
+    def _all_gather_over_gloo(self, message: bytes) -> Callable[[], bytes]:
+        slots = torch.empty(self._size, len(message), dtype=torch.uint8, device="cpu")
+        work = self.process_group.allgather([list(slots)], [torch.frombuffer(bytearray(message), dtype=torch.uint8)])
+
+        def wait() -> bytes:
+            work.wait()
+            return slots.numpy().tobytes()
+
+        return wait
 
     def _agreed(self, names: list[str]) -> str:
         active = set(names) - {IDLE}

@@ -1,7 +1,10 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
+from tests import toys
 from tests.accelerators.substitution import PRECISIONS, Awkward, assert_matches_unfused, assert_resumes, fit, run_python
 
 
@@ -51,3 +54,31 @@ torch.testing.assert_close(*ends, atol=2e-6, rtol=0)
 def test_fused_matches_unfused_on_shards():
     Path("train.py").write_text(SHARDED)  # The head has one row, so rank 1's shard of it is empty.
     run_python("train.py")
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"maximize": True}, {"amsgrad": True}, {"lr": torch.tensor(0.01)}], ids=str)
+def test_the_trainers_step_is_bit_equal_to_torchs_fused_step(kind, options):
+    def build(parameters, **more):
+        first, *others = parameters
+        return kind([{"params": first, "eps": 1e-3}, {"params": others}], weight_decay=0.1, **options, **more)
+
+    expected = toys.plain_fit(toys.Regression(partial(build, fused=True)), toys.loader())
+    toys.assert_same_weights(toys.fitted(toys.Regression(build), toys.loader()), expected)
+
+
+@pytest.mark.parametrize("watch", ["hook", "patch"])
+def test_what_watches_the_optimizer_sees_every_step(watch):
+    seen = []
+
+    def build(parameters):
+        optimizer = torch.optim.AdamW(parameters)
+        step = optimizer.step
+        if watch == "hook":
+            optimizer.register_step_post_hook(lambda *_: seen.append(watch))
+        else:
+            optimizer.step = lambda: seen.append(step())
+        return optimizer
+
+    toys.fitted(toys.Regression(build), toys.loader())
+    assert len(seen) == 5

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from accel import fusion
 from accel.errors import MisconfigurationException
 from accel.loops.hooks import fitted
 from accel.loops.sources import Round
@@ -46,7 +47,7 @@ class Optimization(ABC):
         self.take_optimizers()
         self.training_step = prepare_step(trainer, "training_step", lambda step: fitted(step, 2))
         self.run_backward = timed(trainer, "backward", self.strategy._backward)
-        self._run_step = timed(trainer, "optimizer", lambda optimizer, options: optimizer.step(**options))
+        self._run_step = timed(trainer, "optimizer", fusion.step)
         self.before_backward = trainer._hooks.get("on_before_backward")
         self.after_backward = trainer._hooks.get("on_after_backward")
         self._before_step = trainer._hooks.get("on_before_optimizer_step")

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Location = str | os.PathLike[str] | None
 
 
-def run(trainer: "Trainer", ckpt_path: Location, weights_only: bool | None, keep_predictions: bool = True) -> Any:
+def run(trainer: "Trainer", ckpt_path: Location, weights_only: bool | None, keep_predictions: bool) -> Any:
     with _ending(trainer), ExitStack() as stack:
         _start_devices(trainer, stack)
         checkpoint = _open_checkpoint(trainer, ckpt_path, weights_only)
