@@ -9,10 +9,10 @@ demo: .venv/.core
 	$(BIN)/accel fit text
 
 test: .venv/.dev
-	$(PYTEST) -n 2 -m "not slow and not xla and not vgf"
+	$(PYTEST) -n 2 --dist loadfile -m "not slow and not xla and not vgf"
 
 test-slow: .venv/.dev
-	$(PYTEST) -n 2 -m "slow and not xla and not vgf"
+	$(PYTEST) -n 2 --dist loadfile -m "slow and not xla and not vgf"
 
 test-xla:
 	bash scripts/test-xla.sh

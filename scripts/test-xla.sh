@@ -43,5 +43,5 @@ mapfile -t core < <(printf '%s\n' "${core[@]}" | grep -v -e test_lightning_parit
 
 status=0
 "$python" -m pytest -n 2 --dist loadfile -m xla "${marked[@]}" || status=1
-"$python" -m pytest -n 2 -m 'not xla and not slow' "${core[@]}" || status=1
+"$python" -m pytest -n 2 --dist loadfile -m 'not xla and not slow' "${core[@]}" || status=1
 exit $status
