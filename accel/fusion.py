@@ -59,7 +59,7 @@ def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
             torch._foreach_add_(tensors[-1], 1)
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-            kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)  # type: ignore[call-overload]
+            kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
     vars(optimizer)["_opt_called"] = True  # A scheduler's wrapper around `step` notes this.
     return None
 

@@ -46,12 +46,18 @@ def join(devices: int, num_nodes: int, timeout: timedelta, private_variables: Se
         )
     if devices * num_nodes == 1:
         _listen_on_loopback()
-        return Membership(cluster or Cluster("accel", 0, 0, 0, 1, 1), dist.HashStore())
+        return Membership(cluster or Cluster("accel", 0, 0, 0, 1, 1), _store_for_one_rank())
     if _membership is None:
         cluster = cluster or Cluster("accel", 0, 0, 0, devices, devices)
         _membership = _assemble(cluster, max(timeout, _START_UP), private_variables)
     _membership.begin_run(timeout)
     return _membership
+
+
+def _store_for_one_rank() -> "dist.Store":
+    if sys.platform == "win32":  # It has no HashStore.
+        return dist.FileStore(os.path.join(tempfile.gettempdir(), f"accel-{secrets.token_hex(8)}"), 1)
+    return dist.HashStore()
 
 
 def _assemble(cluster: Cluster, patience: timedelta, private_variables: Sequence[str]) -> Membership:

@@ -302,3 +302,13 @@ def test_training_goes_on_from_a_checkpoint_that_lightning_wrote():
     torch.testing.assert_close(ours.lightning_module.state_dict(), theirs.lightning_module.state_dict(), rtol=0, atol=0)
     loaded = type(ours.lightning_module).load_from_checkpoint("c2/best.ckpt")
     assert dict(loaded.hparams) == {"folder": Path("data"), "options": Namespace(a=1)}
+
+
+def test_lightning_loads_the_weights_of_our_checkpoint():
+    def model(library):
+        return type("Model", (scheduled(halving), library.LightningModule), {})
+
+    trainer = accel.Trainer(accelerator="cpu", max_epochs=1)
+    trainer.fit(model(accel)(), loader())
+    loaded = model(lightning).load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    torch.testing.assert_close(loaded.state_dict(), trainer.lightning_module.state_dict(), rtol=0, atol=0)
