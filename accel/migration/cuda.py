@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -237,7 +238,8 @@ _forward("reset_max_memory_allocated", to="reset_peak_memory_stats")
 def _memory_stats(m: Migration, device: Any = None) -> dict[str, Any]:
     amounts = {"current": _used(m, device), "peak": _peak(m, device)}
     kinds = ("allocated", "active", "reserved")
-    return {f"{kind}_bytes.all.{when}": amounts[when] for kind in kinds for when in amounts} | _stats(m, device)
+    known = {f"{kind}_bytes.all.{when}": amounts[when] for kind in kinds for when in amounts}
+    return defaultdict(int, known | _stats(m, device))  # CUDA has some hundred counters more.
 
 
 @replaces("torch.cuda.memory_summary")

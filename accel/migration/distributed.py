@@ -3,6 +3,7 @@
 import inspect
 import os
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from accel.migration.patches import refusal, replaces, wraps
 from accel.migration.state import Migration, arrow
+from accel.strategies import batchnorm
 
 
 def _wants_nccl(backend: Any) -> bool:
@@ -128,6 +130,7 @@ def _ddp(
     *args: Any,
     **kwargs: Any,
 ) -> None:
+    vars(self)["_passing_sync_batchnorm_handle"] = id  # Does nothing, where torch would refuse that layer on the CPU.
     original(self, module, None, None, *args, **kwargs)
     if device_ids or output_device is not None:
         m.note(call)
@@ -137,3 +140,29 @@ def _ddp(
 
 def _move_inputs(ddp: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return apply_to_collection((args, kwargs), torch.Tensor, lambda tensor: tensor.to(ddp.device))
+
+
+@wraps("torch.nn.SyncBatchNorm.forward", inside_torch=True)
+def _sync_batch_norm(m: Migration, call: str, original: Any, self: Any, input: torch.Tensor) -> torch.Tensor:
+    if not (self.training and dist.is_initialized()):
+        return original(self, input)
+    m.note(call)
+    ranks: Any = SimpleNamespace(all_cat=lambda row, sync_grads: _AllRows.apply(row, self.process_group))
+    return batchnorm._forward(self, ranks, input)
+
+
+class _AllRows(torch.autograd.Function):
+    """Gathers one row from each rank. Each gets back the sum of the gradients for its own."""
+
+    @staticmethod
+    def forward(ctx: Any, row: torch.Tensor, group: Any) -> torch.Tensor:
+        ctx.group = group
+        rows = [torch.empty_like(row) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(rows, row, group)
+        return torch.cat(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        return total[dist.get_rank(ctx.group)][None], None

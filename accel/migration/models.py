@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from accel.migration.patches import assign, provides, stand_in_class, wraps
 from accel.migration.state import Migration, arrow
@@ -194,6 +195,24 @@ def keep_sparse_layers_on_cpu(m: Migration, undo: ExitStack) -> None:
     if not m.target.has_sparse:
         patch(nn.Embedding)
         patch(nn.EmbeddingBag)
+
+
+@wraps("torch.nn.attention.sdpa_kernel")
+def _sdpa_kernel(m: Migration, call: str, original: Any, backends: Any, *args: Any, **kwargs: Any) -> Any:
+    backends = backends if isinstance(backends, list) else [backends]
+    if SDPBackend.MATH not in backends:
+        m.note(call)
+        backends = [*backends, SDPBackend.MATH]
+    return original(backends, *args, **kwargs)
+
+
+@wraps("torch.backends.cuda.sdp_kernel")
+def _sdp_kernel(
+    m: Migration, call: str, original: Any, enable_flash: bool = True, enable_math: bool = True, *args: Any, **kw: Any
+) -> Any:
+    if not enable_math:
+        m.note(call)
+    return original(enable_flash, True, *args, **kw)
 
 
 def fuse_attention(m: Migration, undo: ExitStack) -> None:

@@ -17,7 +17,10 @@ def module_of(frame: FrameType) -> str:
 
 def is_script(frame: FrameType | None) -> bool:
     """Whether the frame runs code that is being migrated: the user's, or that of a library written for CUDA."""
-    return frame is not None and module_of(frame).partition(".")[0] not in _INSIDE
+    if frame is None:
+        return False
+    name = module_of(frame)
+    return name.partition(".")[0] not in _INSIDE or name == "torch.optim.swa_utils"  # It only passes a `device` on.
 
 
 def user_line() -> tuple[str, int]:

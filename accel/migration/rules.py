@@ -51,8 +51,13 @@ _REEXPORTED = re.compile(
     r"|(?<=^apex\.amp)\.(frontend|handle)|(?<=^apex\.normalization)\.fused_layer_norm(?=\.)"
     r"|(?<=^apex\.optimizers)\.fused_[a-z]+(?=\.)|(?<=\.amp)\.(autocast_mode|grad_scaler)(?=\.)"
     r"|(?<=^torch\.distributed)\.(distributed_c10d|device_mesh)(?=\.)|(?<=\.parallel)\.distributed(?=\.)"
+    r"|(?<=^torch\.nn\.parallel)\.data_parallel(?=\.)|(?<=^torch\.utils\.data)\.dataloader(?=\.)"
 )
-_SYNONYMS = {"torch.amp.autocast": "torch.autocast", "torch.nn.parallel.DataParallel": "torch.nn.DataParallel"}
+_SYNONYMS = {
+    "torch.amp.autocast": "torch.autocast",
+    "torch.nn.parallel.DataParallel": "torch.nn.DataParallel",
+    "torch.GradScaler": "torch.amp.GradScaler",
+}
 
 
 @cache
@@ -116,7 +121,7 @@ def _tensors(t: Target) -> Iterator[Rule]:
         yield Rule(f"torch.Tensor.{name}", MATCHED, f"Gives {short(t.dtypes.get(dtype, dtype))} on {t.name}.")
     yield Rule("torch.Tensor.type", MATCHED, f"Takes and returns the torch.cuda type names for tensors on {t.name}.")
     yield Rule("torch.Tensor.is_cuda", MATCHED, f"True for a tensor on {t.name}.")
-    if t.dtypes.get(torch.float16) == torch.bfloat16:
+    if t.gives_bfloat16:
         yield Rule("torch.Tensor.numpy", MODIFIED, "A bfloat16 tensor gives a float16 copy, as NumPy has no bfloat16.")
     else:
         yield Rule("torch.Tensor.numpy", MATCHED, "Unchanged.")
@@ -181,7 +186,7 @@ def _memory(t: Target) -> Iterator[Rule]:
         ("max_memory_reserved", peak, ""),
         ("max_memory_cached", peak, "max_memory_reserved"),
         ("mem_get_info", "The free and the total memory, or 0 where unknown.", ""),
-        ("memory_stats", "The accelerator's statistics, with CUDA's keys for current and peak bytes.", ""),
+        ("memory_stats", "The accelerator's statistics, with CUDA's keys for current and peak bytes, else 0.", ""),
         ("memory_summary", "The accelerator's statistics as text.", ""),
     ):
         yield _forwarded(t, f"torch.cuda.memory.{name}", otherwise, to=to)
@@ -276,6 +281,8 @@ def _models(t: Target) -> Iterator[Rule]:
         yield Rule(attention, MODIFIED, "Uses FusedSDPA without recompute, unless an attention backend is turned off.")
     else:
         yield Rule(attention, MATCHED, "Unchanged.")
+    effect = "Also allows the math kernel, since the kernels named may be CUDA's alone."
+    yield from _each("torch", "nn.attention.sdpa_kernel backends.cuda.sdp_kernel", MODIFIED, effect)
     if t.accelerator.supports_inference_mode:
         yield Rule("torch.inference_mode", MATCHED, "Unchanged.")
     else:
@@ -302,6 +309,7 @@ def _distributed(t: Target) -> Iterator[Rule]:
         yield Rule(f"torch.distributed.{name}", MATCHED, effect)
     effect = "Drops device_ids and output_device. Inputs still move to the device."
     yield Rule("torch.nn.parallel.DistributedDataParallel", MATCHED, effect)
+    yield Rule("torch.nn.SyncBatchNorm.forward", MATCHED, "Shares the batch statistics without CUDA's kernels.")
     yield _blocked("torch.nn.DataParallel", "Use torch.nn.parallel.DistributedDataParallel instead.")
     for name in ("broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"):
         yield _blocked(f"torch.cuda.comm.{name}", f"Use torch.distributed.{name.partition('_')[0]} instead.")

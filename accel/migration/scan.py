@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -134,6 +134,9 @@ class _Reader:
             elif isinstance(node, ast.Call) and (rule := self._call(node)):
                 # In a chain over several lines, a method stands where its name does.
                 found.append((node.func.end_lineno or node.lineno, rule))
+            elif isinstance(node, ast.ClassDef):  # `_use` lets a blocking name pass, and a subclass would call it.
+                bases = filter(None, (self._named(self._name(base)) for base in node.bases))
+                found += [(node.lineno, rule) for rule in bases if rule.verdict == BLOCKING]
             elif id(node) not in inner and (rule := self._comparison(node) or self._use(node)):
                 found.append((node.lineno, rule))
         return sorted(found, key=lambda item: item[0])
@@ -152,7 +155,10 @@ class _Reader:
                     self._aliases[alias.asname or alias.name] = f"{module}.{alias.name}"
         elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
             for name in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                if self._is_alias(node) and isinstance(name, ast.Name):
+                if isinstance(name, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                    for part, value in zip(name.elts, node.value.elts, strict=False):
+                        self._learn(ast.Assign([part], value))
+                elif self._is_alias(node) and isinstance(name, ast.Name):
                     self._aliases[name.id] = self._name(node.value)
                 elif self._names_cuda(node.value) and isinstance(name, (ast.Name, ast.Attribute)):
                     self._cuda_values.add(_spelling(name))
@@ -186,6 +192,8 @@ class _Reader:
                 name = self._name(node)
                 if _spelling(node) in self._cuda_values or _DTYPES.get(name) in self._target.dtypes:
                     return True
+                if isinstance(node, ast.Attribute) and node.attr == "type":
+                    pending.append(node.value)
                 if _CUDA_WORD.fullmatch(name) or name == "torch.distributed.Backend.NCCL":
                     return True
             elif isinstance(node, ast.Call):
@@ -253,11 +261,12 @@ class _Reader:
         if name.startswith(("torch.cuda.", "apex.")) or name in ("torch.compile", "torch.nn.DataParallel"):
             rule = self._rules.get(name)
             # isinstance(model, nn.DataParallel) is harmless.
-            return rule if rule and rule.verdict != BLOCKING else None
+            return replace(rule, call=name) if rule and rule.verdict != BLOCKING else None
         return self._foreign(name) if name in ("triton.jit", "numba.cuda.jit") else None
 
     def _comparison(self, node: ast.AST) -> Rule | None:
         sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        sides += [item for side in sides for item in getattr(side, "elts", ())]
         if any(isinstance(side, ast.Constant) and side.value == "cuda" for side in sides) and any(
             isinstance(side, ast.Attribute) and side.attr == "type" for side in sides
         ):
@@ -268,8 +277,10 @@ class _Reader:
         return None
 
     def _named(self, name: str) -> Rule | None:
-        if name in self._rules and not name.startswith("torch.backends."):
-            return Rule(name, self._rules[name].verdict, self._rules[name].effect, self._rules[name].fix)
+        if name in self._rules:
+            return replace(self._rules[name], call=name)
+        if name.startswith("torch.cuda.") and name.rpartition(".")[0] in self._rules:  # A method, through its class.
+            return self._named(name.rpartition(".")[0])
         if name.startswith("torch.cuda.") or (name.startswith("pynvml.nvml") and name[7:] not in nvml.MEMBERS):
             problem, _, fix = no_rule(name, self._target.name).partition(". ")
             return Rule(name, BLOCKING, f"{problem}.", fix)

@@ -69,6 +69,7 @@ class Migration:
         A 16-bit dtype is replaced on the host too, since `.half().cuda()` would otherwise round twice. float64 on the
         host is how scripts keep sums exact, and stays.
         """
+        dtype = torch.float64 if dtype is float else dtype
         if isinstance(dtype, torch.dtype) and (on_device or dtype != torch.float64):
             return self.target.dtypes.get(dtype)
         return None
@@ -81,6 +82,6 @@ def current() -> Migration:
 
 
 def arrow(asked: Any, used: Any) -> str:
-    if isinstance(asked, torch.dtype):
-        return f"{short(asked)} -> {short(used)}"
+    if isinstance(used, torch.dtype):
+        return f"{short(torch.float64 if asked is float else asked)} -> {short(used)}"
     return f"{f'cuda:{asked}' if isinstance(asked, int) else asked} -> {used}"

@@ -65,6 +65,11 @@ class Target:
         }
         return {dtype: answer[0] for dtype, answer in answers.items() if answer}
 
+    @property
+    def gives_bfloat16(self) -> bool:
+        """Whether a script can get bfloat16 where CUDA gives float16, as from `autocast(device.type)` on the CPU."""
+        return self.is_cpu or self.dtypes.get(torch.float16) == torch.bfloat16
+
     @cached_property
     def scaling_obstacle(self) -> str | None:
         if torch.float16 in self.dtypes:

@@ -55,6 +55,8 @@ def placement(m: Migration, device: Any, dtype: Any, source: Any = None) -> tupl
     on_device = m.is_target(source.device if device is None and isinstance(source, Tensor) else device)
     asked = dtype
     if dtype is None and device is not None and on_device and m.target.dtypes:
+        while isinstance(source, (list, tuple)) and source:
+            source = source[0]
         asked = getattr(source, "dtype", None)  # Data from NumPy or from a file arrives in a dtype that nobody named.
         if asked is not None and not isinstance(asked, torch.dtype):
             asked = {"float16": torch.float16, "float64": torch.float64}.get(str(asked))
@@ -70,7 +72,7 @@ def _factory(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in _REINTERPRETING:
         device, _, changes = placement(m, device, None)
     else:
-        device, dtype, changes = placement(m, device, dtype, args[0] if args else None)
+        device, dtype, changes = placement(m, device, dtype, args[0] if args else kwargs.get("data"))
     if changes:
         kwargs |= {key: value for key, value in (("device", device), ("dtype", dtype)) if value is not None}
     if kwargs.get("pin_memory") and not m.target.pins_memory:
@@ -86,7 +88,7 @@ def split_to_arguments(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, t
     device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
     if args and isinstance(args[0], Tensor):
         return args[0].device, args[0].dtype, args[1:]
-    if args and not isinstance(args[0], torch.dtype):
+    if args and not isinstance(args[0], (torch.dtype, type)):  # `float` and `int` are dtypes too.
         device, args = args[0], args[1:]
     if args and not isinstance(args[0], bool):
         dtype, args = args[0], args[1:]
@@ -152,7 +154,7 @@ def _is_cuda(m: Migration, func: Any, tensor: Tensor, /) -> bool:
 
 
 def _numpy(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if tensor.dtype == torch.bfloat16 == m.substitute(torch.float16):
+    if tensor.dtype == torch.bfloat16 and m.target.gives_bfloat16:
         m.note("torch.Tensor.numpy")
         tensor = tensor.to(torch.float16)
     return func(tensor, *args, **kwargs)

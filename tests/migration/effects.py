@@ -110,6 +110,9 @@ def to():
     assert x.to(torch.float64).dtype == torch.float64
     with pytest.raises(RuntimeError, match="cuda:x"):
         x.to("cuda:x")
+    averaged = torch.optim.swa_utils.AveragedModel(nn.BatchNorm1d(1), device="cuda")
+    torch.optim.swa_utils.update_bn([x[:, None]], averaged, device="cuda")
+    assert placed(averaged.module.running_mean).item() == 1.5
 
 
 @checks("torch.Tensor.cuda")
@@ -120,7 +123,11 @@ def cuda():
     (3 * x.cuda()).sum().backward()
     assert x.grad.tolist() == [3, 3]
     placed(torch.from_numpy(np.ones(2)).cuda(), T.double)
-    placed(torch.tensor(np.ones(2), device="cuda"), T.double)
+    for data in (np.ones(2), [np.float64(1)], [[np.float64(1)]]):
+        placed(torch.tensor(data, device="cuda"), T.double)
+        placed(torch.as_tensor(data=data, device="cuda"), T.double)
+    for made in (torch.ones(1, dtype=float, device="cuda"), x.cuda().to(float), x.to("cuda", float)):
+        placed(made, T.double)
     assert placed(torch.from_numpy(np.full(2, 1.5, np.float16)).cuda(), T.half).tolist() == [1.5, 1.5]
 
 
@@ -161,6 +168,9 @@ def numpy():
     x = torch.tensor([1.5]).cuda().half().cpu()
     for array in (x.numpy(), np.asarray(x)):
         assert (array.dtype, array.tolist()) == (np.float16, [1.5])
+    with torch.autocast(torch.device("cuda").type):
+        product = torch.ones(1, 2).cuda() @ torch.ones(2, 1).cuda()
+    assert product.cpu().numpy().tolist() == [[2]]
 
 
 @checks("torch.Tensor.pin_memory")
@@ -412,6 +422,7 @@ def memory_texts():
     assert stats["allocated_bytes.all.peak"] >= 2**20 <= stats["allocated_bytes.all.current"]
     assert torch.cuda.max_memory_allocated() >= 2**20 <= torch.cuda.memory_allocated() < torch.cuda.mem_get_info()[1]
     assert ("InUse" if T.name == "hpu" else "memory_used") in torch.cuda.memory_summary(abbreviated=True)
+    assert stats["num_alloc_retries"] == 0
     assert f"process {os.getpid()} uses" in torch.cuda.list_gpu_processes()
     torch.cuda.reset_peak_memory_stats()
 
@@ -670,6 +681,17 @@ def attention():
         assert recomputes == [False] * 3
 
 
+@checks("torch.nn.attention.sdpa_kernel", "torch.backends.cuda.sdp_kernel")
+def attention_kernels():
+    q = torch.ones(1, 2, 4, 8, device="cuda")
+    for only_cudas in (
+        nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION),
+        torch.backends.cuda.sdp_kernel(enable_flash=False, enable_math=False),
+    ):
+        with only_cudas:
+            assert_close(placed(F.scaled_dot_product_attention(q, q, q)), q.cpu())
+
+
 @checks("torch.inference_mode")
 def inference_mode():
     weight = torch.ones(2, device="cuda", requires_grad=True)
@@ -745,6 +767,14 @@ def ddp():
         assert model.device_ids is None and model.output_device is None
         model(torch.ones(2)).backward()
         assert placed(model.module.weight.grad).tolist() == [[1, 1]]
+
+
+@checks("torch.nn.SyncBatchNorm.forward", on=_COLLECTIVE)
+def sync_batch_norm():
+    x = torch.randn(4, 2)
+    with process_group():
+        model = nn.parallel.DistributedDataParallel(nn.SyncBatchNorm(2).cuda(), device_ids=[0])
+        assert_close(placed(model(x)), nn.BatchNorm1d(2)(x))
 
 
 _COMM = {"broadcast": "broadcast", "broadcast_coalesced": "broadcast", "gather": "gather", "scatter": "scatter"}

@@ -67,6 +67,13 @@ def test_ddp_over_nccl_in_spawned_children(target):
     assert "torch.distributed.init_process_group x2" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", "hpu"])
+def test_sync_batchnorm_gives_the_numbers_of_one_process(target):
+    done = accel_run(*options(target, 2), PROGRAMS / "sync_batchnorm.py")
+    assert "torch.nn.SyncBatchNorm.forward x2" in done.stderr
+
+
 @pytest.mark.parametrize("target", EVERYWHERE)
 def test_apex_with_pynvml(target):
     done = accel_run(*options(target), PROGRAMS / "apex_nvml.py")

@@ -59,6 +59,18 @@ cupy.zeros(3)
 CUDAExtension("fast", ["fast.cu"])  # blocking torch.utils.cpp_extension.CUDAExtension
 load("fast", ["fast.cpp"])
 load("fast", ["fast.cu"])  # blocking torch.utils.cpp_extension.load
+first, count = "cuda:0", 2
+x.to(first)  # matched torch.Tensor.to
+x.to(count)
+if device.type in ("cuda", "xpu"): pass  # modified torch.device.type
+th.autocast(device_type=device.type)  # matched torch.autocast
+th.GradScaler()  # modified torch.amp.GradScaler
+class Wrapper(nn.DataParallel): pass  # blocking torch.nn.DataParallel
+nn.parallel.data_parallel.DataParallel(model)  # blocking torch.nn.DataParallel
+th.utils.data.dataloader.DataLoader(x, pin_memory=True)  # matched torch.utils.data.DataLoader
+gpu.Stream.synchronize(stream)  # matched torch.cuda.Stream
+kind: gpu.Stream  # matched torch.cuda.Stream
+th.backends.cuda.sdp_kernel(enable_math=False)  # modified torch.backends.cuda.sdp_kernel
 @triton.jit  # blocking triton.jit
 def kernel(): pass
 """

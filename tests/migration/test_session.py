@@ -46,7 +46,7 @@ def everything():
 
 
 def test_leaving_restores_everything_even_after_an_error():
-    with accel.migrate("cpu"):  # The first time imports modules.
+    with accel.migrate("cpu"), torch.device("meta"):  # The first time imports modules.
         pass
     before = everything()
     with pytest.raises(KeyError), accel.migrate(NoHalves()):
