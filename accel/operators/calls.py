@@ -102,7 +102,9 @@ def _name(func: Any) -> tuple[str, str]:
     if op.startswith(("linalg_", "fft_", "special_")):
         return split_name("torch." + op.replace("_", ".", 1))
     op = _PUBLIC_NAMES.get(op, op)
-    return FUNCTIONAL if getattr(torch.nn.functional, op, None) is func else "torch", op
+    # Migration replaces some of F's functions, and then calls the original.
+    written = getattr(torch.nn.functional, op, None)
+    return FUNCTIONAL if written is func or (written and not hasattr(torch, op)) else "torch", op
 
 
 def _is_in_place(op: str, kwargs: dict[str, Any]) -> bool:

@@ -23,6 +23,7 @@ _SYNONYMS = [
     ("permute", "movedim", "moveaxis", "T"),
     ("expand", "expand_as", "broadcast_to"),
     ("view", "view_as"),
+    ("new_empty", "new"),
     ("reshape", "reshape_as"),
     ("clone", "contiguous"),
     ("split", "split_with_sizes"),

@@ -130,6 +130,7 @@ HPU_CASES = [
     (lambda x, index: x[index], [FP32, INT64], "__getitem__ fp32 unlisted"),
     (assign, [ones(torch.float16), BOOL, 0], "__setitem__ fp16 dtype"),
     (assign, [ones(torch.float16), 0, 0], "__setitem__ fp16 supported"),
+    (lambda x: x.new(2, 2), [FP32], "new fp32 supported"),
 ]
 
 
@@ -147,6 +148,13 @@ def test_calls_that_compute_nothing_are_not_findings():
         return F.dropout(x.detach().contiguous().to(x.dtype), training=False, inplace=True).data
 
     assert judged(function, FP64) == []
+
+
+def test_a_function_keeps_its_name_under_a_wrapper(monkeypatch):
+    attention = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args: attention(*args))
+    report = check(Apply(F.scaled_dot_product_attention), (IMAGE,) * 3)
+    assert "F.scaled_dot_product_attention" in str(report)
 
 
 def test_autocast_decides_the_dtype():
