@@ -21,6 +21,7 @@ _FOREIGN = {
     "triton": ("a Triton kernel", f"{_REWRITE} torch.compile can fuse the result."),
     "cupy": ("CuPy", "Use torch tensors, or NumPy on the host."),
     "cupyx": ("CuPy", "Use torch tensors, or SciPy on the host."),
+    "cudf": ("cuDF", "Use pandas or Polars on the host."),
     "pycuda": ("a CUDA kernel", _REWRITE),
     "numba.cuda": ("a CUDA kernel", _REWRITE),
     "amp_C": ("apex's CUDA extension", "Use the classes of apex.optimizers, or torch's _foreach operators."),

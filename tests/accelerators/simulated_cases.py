@@ -114,7 +114,7 @@ def unknown_backend(name):
     expected, model = Awkward("AdamW"), Awkward("AdamW")
     fit(expected, accelerator="cpu")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(registry._registered, name, MPSAccelerator)
+        patch.setattr(MPSAccelerator, "device_type", name)
         plan = fit(model).plan
     assert (plan.accelerator, plan.devices) == ("simmps", ("simmps:0",))
     torch.testing.assert_close(weights(model), weights(expected), atol=2e-6, rtol=0)

@@ -76,13 +76,13 @@ def test_installing_the_example_does_not_change_auto(example):
 @pytest.mark.slow
 def test_a_backend_that_torch_knows_is_found_with_no_code(vendor):
     process = accel("fit", "text", "trainer.precision=auto", *SHORT, installed=[vendor])
-    assert "1 x npu, strategy single_device, precision 32-true" in process.stderr
+    assert "2 x npu, strategy ddp over npuccl, precision 32-true" in process.stderr
     assert all(weight.is_cpu and weight.isfinite().all() for weight in trained_weights().values())
 
 
 @pytest.mark.slow
 def test_the_example_tunes_that_backend(example, vendor):
-    process = accel("fit", "text", "trainer.precision=auto", *SHORT, installed=[example, vendor])
+    process = accel("fit", "text", "trainer.precision=auto", "trainer.devices=1", *SHORT, installed=[example, vendor])
     assert "1 x npu, strategy single_device, precision bf16-mixed" in process.stderr
 
 
