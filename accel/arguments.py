@@ -2,8 +2,7 @@
 
 import inspect
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import torch
 from lightning_utilities.core.overrides import is_overridden
 
 from accel.callbacks import Callback, Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar, RichProgressBar, Timer
+from accel.callbacks.cadence import to_timedelta
 from accel.errors import MisconfigurationException, did_you_mean
 from accel.loggers import CSVLogger, Logger
 from accel.module import Module
@@ -64,10 +64,11 @@ def batch_limit(name: str, value: Any) -> int | float:
 
 
 def validation_interval(value: Any, every_n_epochs: int | None) -> int | float | timedelta:
-    if isinstance(value, str) and re.fullmatch(r"\d+(:\d+){3}", value.strip()):
-        value = dict(zip(("days", "hours", "minutes", "seconds"), map(int, value.split(":")), strict=True))
-    if isinstance(value, (dict, timedelta)):
-        return value if isinstance(value, timedelta) else timedelta(**value)
+    if (
+        isinstance(value, (str, Mapping, timedelta))
+        and (duration := to_timedelta(value, "val_check_interval")) is not None
+    ):
+        return duration
     interval = batch_limit("val_check_interval", value)
     if not interval:
         raise MisconfigurationException("val_check_interval must be above 0. To skip validation, limit_val_batches=0.")

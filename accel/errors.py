@@ -16,6 +16,12 @@ class RankMismatchError(RuntimeError):
     """The ranks of a run disagree on what to do next. Every rank raises it, with the same message."""
 
 
+def on_all_ranks(error: Exception) -> Exception:
+    """Mark an error that every rank raises at the same point, so that the program may catch it and go on."""
+    error.on_all_ranks = True  # type: ignore[attr-defined]
+    return error
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that suggests the nearest choice; empty when none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
-__all__ = ["Change", "notice", "rank_zero_only", "set_rank", "warn"]
+__all__ = ["Change", "notice", "printable", "rank_zero_only", "set_rank", "warn"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,11 @@ def set_rank(rank: int) -> None:
 @rank_zero_only
 def notice(message: str) -> None:
     _log.info(message)
+
+
+def printable(text: str) -> str:
+    """Control characters in a name would move the cursor or forge a line."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def warn(message: str) -> None:

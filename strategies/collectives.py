@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.errors import MisconfigurationException, RankMismatchError
+from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.notices import warn
 from accel.strategies.base import Strategy, reduction
-from accel.strategies.group import IDLE, Group, on_all_ranks
+from accel.strategies.group import IDLE, Group
 
 T = TypeVar("T")
 

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from accel.accelerators import Accelerator
-from accel.errors import MisconfigurationException, RankMismatchError
+from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.strategies.base import Rows
 from accel.strategies.cluster import Cluster
 from accel.strategies.collectives import Collectives
 from accel.strategies.gradients import Reducer
-from accel.strategies.group import Group, on_all_ranks
+from accel.strategies.group import Group
 from accel.strategies.launch import join
 from accel.strategies.supervisor import Membership
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel.errors import RankMismatchError
+from accel.errors import RankMismatchError, on_all_ranks
 from accel.strategies.mesh import MOST_RANKS, Mesh
 from accel.strategies.supervisor import Membership
 
@@ -19,12 +19,6 @@ IDLE = "the end of its batches"
 JOINED_WHEN_IDLE = ("barrier", "broadcast", "reduce", "all_gather", "all_cat")
 _VALUES = 8
 _MESSAGE = struct.Struct(f"<64s{_VALUES}d")
-
-
-def on_all_ranks(error: Exception) -> Exception:
-    """Mark an error that every rank raises, so that the program may catch it and go on."""
-    error.on_all_ranks = True  # type: ignore[attr-defined]
-    return error
 
 
 class Group:

@@ -77,9 +77,3 @@ def missing_monitor(monitor: str, logged: Iterable[str]) -> str:
         f"the monitored metric {monitor!r} is not among those logged ({', '.join(names) or 'none'})."
         f"{did_you_mean(monitor, names)} Log it with `self.log({monitor!r}, value)`."
     )
-
-
-def on_all_ranks(error: Exception) -> Exception:
-    """Marks an error that every rank raises at the same point."""
-    error.on_all_ranks = True  # type: ignore[attr-defined]
-    return error

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from accel.callbacks.base import Callback
-from accel.callbacks.cadence import acts_on_epoch_end, missing_monitor, on_all_ranks
-from accel.errors import MisconfigurationException
+from accel.callbacks.cadence import acts_on_epoch_end, missing_monitor
+from accel.errors import MisconfigurationException, on_all_ranks
 from accel.notices import notice, warn
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ import torch
 
 from accel.atomic import local_path
 from accel.callbacks.base import Checkpoint
-from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_monitor, on_all_ranks, to_timedelta
+from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_monitor, to_timedelta
 from accel.callbacks.templates import field_names, fill
 from accel.checkpoint.files import link_checkpoint, remove_checkpoint
-from accel.errors import CheckpointError, MisconfigurationException
+from accel.errors import CheckpointError, MisconfigurationException, on_all_ranks
 from accel.notices import notice, warn
 
 if TYPE_CHECKING:

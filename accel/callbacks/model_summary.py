@@ -6,9 +6,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from accel.callbacks.base import Callback
-from accel.callbacks.progress import printable
 from accel.errors import MisconfigurationException
-from accel.notices import notice, warn
+from accel.notices import notice, printable, warn
 
 if TYPE_CHECKING:
     from accel.module import Module

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel.callbacks.base import Callback
 from accel.errors import MisconfigurationException
+from accel.notices import printable
 
 if TYPE_CHECKING:
     from accel.callbacks.terminal import LiveBars
@@ -249,11 +250,6 @@ class TQDMProgressBar(RichProgressBar):
         if process_position:
             raise MisconfigurationException("TQDMProgressBar has no `process_position`; only rank 0 shows a bar.")
         super().__init__(_MOST_REDRAWS_A_SECOND if refresh_rate > 0 else 0, leave)
-
-
-def printable(text: str) -> str:
-    """Control characters in a name would move the cursor or forge a line."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _write(line: str) -> None:

@@ -20,11 +20,10 @@ def run(args: argparse.Namespace) -> int:
         if not path.exists():
             raise MisconfigurationException(f"There is no file or folder {str(path)!r}.")
 
-    from accel.migration.report import printable
     from accel.migration.rules import BLOCKING, VERDICTS
     from accel.migration.scan import scan
     from accel.migration.target import Target
-    from accel.notices import notice
+    from accel.notices import notice, printable
 
     target = Target.described_by(args.to)
     result = scan(args.paths, target)

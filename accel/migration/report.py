@@ -7,6 +7,8 @@ from collections import Counter
 from types import FrameType
 from typing import NamedTuple
 
+from accel.notices import printable
+
 # These see torch as it is. Told that CUDA is there, they would call into it.
 _INSIDE = {"accel", "torch", "functorch", "torch_xla", "habana_frameworks", "intel_extension_for_pytorch"}
 
@@ -79,7 +81,3 @@ def shown(path: str) -> str:
     """A path from the working folder, with nothing in it that a terminal would act on."""
     path = path.removeprefix(os.path.join(os.getcwd(), ""))
     return printable(path)
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
