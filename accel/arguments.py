@@ -64,10 +64,8 @@ def batch_limit(name: str, value: Any) -> int | float:
 
 
 def validation_interval(value: Any, every_n_epochs: int | None) -> int | float | timedelta:
-    if (
-        isinstance(value, (str, Mapping, timedelta))
-        and (duration := to_timedelta(value, "val_check_interval")) is not None
-    ):
+    is_duration = isinstance(value, (Mapping, timedelta)) or (isinstance(value, str) and ":" in value)
+    if is_duration and (duration := to_timedelta(value, "val_check_interval")) is not None:
         return duration
     interval = batch_limit("val_check_interval", value)
     if not interval:

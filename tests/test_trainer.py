@@ -32,6 +32,7 @@ class Diary(accel.Callback):
         ({"num_sanity_val_steps": 0, "val_check_interval": 0.5, "limit_val_batches": 1}, 10, [2, 4, 7, 9], 4),
         ({"val_check_interval": 4, "check_val_every_n_epoch": None}, 10, [0, 4, 8], 8),
         ({"val_check_interval": {"seconds": 0}, "max_steps": 2}, 2, [0, 1, 2], 8),
+        ({"val_check_interval": "00:00:00:00", "max_steps": 2}, 2, [0, 1, 2], 8),
         ({"check_val_every_n_epoch": 2}, 10, [0, 10], 5),
         ({"limit_val_batches": 0, "accumulate_grad_batches": 2}, 6, [], 0),
         ({"max_steps": 7}, 7, [0, 5], 5),
@@ -64,6 +65,9 @@ def test_limits_and_cadence(arguments, steps, validated_at, validation_batches):
         ({"callbacks": [object()]}, MisconfigurationException, "accel's Callback"),
         ({"callbacks": accel.callbacks.ModelCheckpoint()}, MisconfigurationException, "enable_checkpointing=False"),
         ({"val_check_interval": 6}, MisconfigurationException, "more than the 5 batches"),
+        ({"val_check_interval": "0.5"}, MisconfigurationException, "a fraction from 0.0 to 1.0"),
+        ({"val_check_interval": "1:30"}, MisconfigurationException, "DD:HH:MM:SS"),
+        ({"val_check_interval": {"hour": 1}}, MisconfigurationException, "DD:HH:MM:SS"),
         ({"limit_train_batches": 0.1}, MisconfigurationException, "at least 0.2"),
     ],
 )
