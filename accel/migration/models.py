@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from accel.migration.patches import assign, provides, stand_in_class, wraps
 from accel.migration.state import Migration, arrow
-from accel.migration.tensors import placement, split_to_arguments
+from accel.migration.tensors import noted_placement, placement, split_to_arguments
 
 _ATTENTION = F.scaled_dot_product_attention
 _moving: set[int] = set()
@@ -40,9 +40,7 @@ def _to(m: Migration, call: str, original: Any, self: nn.Module, *args: Any, **k
     if id(self) in _moving:
         return original(self, *args, **kwargs)
     device, dtype, flags = split_to_arguments(args, kwargs)
-    device, dtype, changes = placement(m, device, dtype)
-    if changes:
-        m.note(call, changes)
+    device, dtype = noted_placement(m, call, device, dtype)
     if not m.is_target(device):
         return original(self, device, dtype, *flags, **kwargs)
     original(self, None, m.substitute(dtype) or dtype, *flags, **kwargs)
@@ -134,9 +132,7 @@ def _load(m: Migration, call: str, original: Any, f: Any, map_location: Any = No
         return loaded
     if callable(map_location):
         return original(f, lambda storage, tag: _restore(m, map_location, storage, tag), *args, **kwargs)
-    device, _, changes = placement(m, map_location, None)
-    if changes:
-        m.note(call, changes)
+    device, _ = noted_placement(m, call, map_location, None)
     if m.is_target(device) and m.target.type == "xla":
         loaded = original(f, "cpu", *args, **kwargs)
         return apply_to_collection(loaded, (Tensor, nn.Module), lambda value: value.to(device))

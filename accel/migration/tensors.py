@@ -66,6 +66,14 @@ def placement(m: Migration, device: Any, dtype: Any, source: Any = None) -> tupl
     return device, dtype, ", ".join(changes)
 
 
+def noted_placement(m: Migration, call: str, device: Any, dtype: Any) -> tuple[Any, Any]:
+    """`placement` for a call that is reported only when something changed."""
+    device, dtype, changes = placement(m, device, dtype)
+    if changes:
+        m.note(call, changes)
+    return device, dtype
+
+
 def _factory(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(func, "__name__", "")
     device, dtype = kwargs.get("device"), kwargs.get("dtype")
@@ -220,17 +228,13 @@ def _range(m: Migration, call: str, original: Any, *args: Any, **kwargs: Any) ->
 
 @wraps("torch.set_default_device")
 def _set_default_device(m: Migration, call: str, original: Any, device: Any) -> None:
-    used, _, changes = placement(m, device, None)
-    if changes:
-        m.note(call, changes)
+    used, _ = noted_placement(m, call, device, None)
     original(used)
 
 
 @wraps("torch.set_default_dtype")
 def _set_default_dtype(m: Migration, call: str, original: Any, d: Any) -> None:
-    _, used, changes = placement(m, None, d)
-    if changes:
-        m.note(call, changes)
+    _, used = noted_placement(m, call, None, d)
     original(used)
 
 
@@ -239,9 +243,7 @@ def _set_default_tensor_type(m: Migration, call: str, original: Any, t: Any) -> 
     asked, dtype = _parse_type(t)
     if asked is None:
         return original(t)
-    device, dtype, changes = placement(m, asked, dtype)
-    if changes:
-        m.note(call, changes)
+    device, dtype = noted_placement(m, call, asked, dtype)
     torch.set_default_dtype(dtype)
     torch.set_default_device(device if asked == "cuda" else None)
 

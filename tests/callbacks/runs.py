@@ -70,3 +70,15 @@ def rows(log_dir="lightning_logs/version_0"):
 
 def column(name, log_dir="lightning_logs/version_0"):
     return [(int(row["step"]), float(row[name])) for row in rows(log_dir) if row.get(name)]
+
+
+class Clock(accel.Callback):
+    """A training batch takes half a second, and a validation batch ten."""
+
+    now = 0.0
+
+    def on_train_batch_start(self, *_):
+        self.now += 0.5
+
+    def on_validation_batch_start(self, *_):
+        self.now += 10

@@ -4,10 +4,9 @@ import psutil
 import pytest
 import torch
 
-from accel import Callback
 from accel.callbacks import DeviceStatsMonitor, LearningRateMonitor, ThroughputMonitor
 from accel.errors import MisconfigurationException
-from tests.callbacks.runs import Scripted, batches, column, fit, rows
+from tests.callbacks.runs import Clock, Scripted, batches, column, fit, rows
 
 
 class Halving(Scripted):
@@ -59,18 +58,6 @@ def test_device_stats():
 def test_cpu_stats_can_be_turned_off():
     fit(DeviceStatsMonitor(cpu_stats=False))
     assert list(rows()[0]) == ["epoch", "loss", "score", "step"]
-
-
-class Clock(Callback):
-    """A training batch takes half a second, and a validation batch ten."""
-
-    now = 0.0
-
-    def on_train_batch_start(self, *_):
-        self.now += 0.5
-
-    def on_validation_batch_start(self, *_):
-        self.now += 10
 
 
 def test_throughput_leaves_validation_out_and_counts_on_after_a_resume(monkeypatch):

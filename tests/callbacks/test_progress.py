@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from accel import Callback
 from accel.callbacks import ModelSummary, RichProgressBar, TQDMProgressBar
-from tests.callbacks.runs import Scripted, batches, fit, trainer_with
+from tests.callbacks.runs import Clock, Scripted, batches, fit, trainer_with
 
 
 def lines(capsys, start="Epoch"):
@@ -50,15 +50,6 @@ def test_a_long_epoch_shows_rate_and_time_left_from_where_it_resumed(capsys, mon
 
 
 def test_validation_counts_in_the_time_and_not_in_the_rate(capsys, monkeypatch):
-    class Clock(Callback):
-        now = 0.0
-
-        def on_train_batch_start(self, *_):
-            self.now += 0.5
-
-        def on_validation_batch_start(self, *_):
-            self.now += 10
-
     clock = Clock()
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     fit(clock, RichProgressBar(), max_epochs=1)
