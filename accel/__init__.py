@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from accel.callbacks import Callback
-    from accel.datamodule import DataModule, LightningDataModule
     from accel.migration import migrate
-    from accel.module import LightningModule, Module
     from accel.randomness import seed_everything
     from accel.simulation import simulate
-    from accel.trainer import Trainer
+    from accel.trainer.datamodule import DataModule, LightningDataModule
+    from accel.trainer.module import LightningModule, Module
+    from accel.trainer.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,11 +34,11 @@ except FileNotFoundError:
 # Names load on first use, so that `accel --help` does not wait for torch.
 _HOMES = {
     "Callback": "callbacks",
-    "DataModule": "datamodule",
-    "LightningDataModule": "datamodule",
-    "LightningModule": "module",
-    "Module": "module",
-    "Trainer": "trainer",
+    "DataModule": "trainer.datamodule",
+    "LightningDataModule": "trainer.datamodule",
+    "LightningModule": "trainer.module",
+    "Module": "trainer.module",
+    "Trainer": "trainer.trainer",
     "migrate": "migration",
     "seed_everything": "randomness",
     "simulate": "simulation",

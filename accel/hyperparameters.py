@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from accel.errors import MisconfigurationException, did_you_mean
+from accel.notices import warn
 
 T = TypeVar("T")
 
@@ -88,6 +89,26 @@ def _constructor_arguments(instance: object, frame: FrameType | None) -> dict[st
             found.update(values.get(keywords or "", {}))
         frame = frame.f_back
     return found
+
+
+def to_checkpoint(owner: HyperparametersMixin, prefix: str) -> dict[str, Any]:
+    """The entries that a checkpoint has for a module, or with the prefix "datamodule_", for a DataModule."""
+    if not owner.hparams:
+        return {}
+    return {f"{prefix}hyper_parameters": dict(owner.hparams), f"{prefix}hparams_name": owner._hparams_name}
+
+
+def to_log(owner: HyperparametersMixin) -> dict[str, Any] | None:
+    """What the loggers are to record, if anything."""
+    return owner.hparams_initial if owner._log_hyperparams else None
+
+
+def warn_of_differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any], prefix: str, path: object) -> None:
+    saved = checkpoint.get(f"{prefix}hyper_parameters", {})
+    if names := sorted(
+        str(name) for name in {*saved, *owner.hparams} if repr(saved.get(name)) != repr(owner.hparams.get(name))
+    ):
+        warn(f"{path} was saved with other hyperparameters: {', '.join(names)}.")
 
 
 def instantiate(cls: type[T], saved: Mapping[str, Any], argument: str | None, overrides: dict[str, Any]) -> T:

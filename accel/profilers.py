@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from accel.atomic import local_path
+from accel.checkpoint.atomic import local_path
 from accel.errors import MisconfigurationException
 from accel.notices import notice
 
 if TYPE_CHECKING:
-    from accel.trainer import Trainer
+    from accel.trainer.trainer import Trainer
 
 __all__ = ["Profiler", "PyTorchProfiler", "SimpleProfiler"]
 

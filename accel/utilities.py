@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
-from accel.batches import move_batch as move_data_to_device
+from accel.data.batches import move_batch as move_data_to_device
 from accel.errors import CheckpointError, MisconfigurationException, RankMismatchError
 from accel.hyperparameters import AttributeDict
 from accel.notices import notice as rank_zero_info

@@ -1,20 +1,23 @@
 """The Strategy: what the loops ask of the devices. The base class gives the answers for one process."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from accel.accelerators import Accelerator
-from accel.batches import move_batch
+from accel.checkpoint.files import read_checkpoint, remove_checkpoint, write_checkpoint
+from accel.data.batches import move_batch
+from accel.distributed.cluster import Cluster
+from accel.distributed.communicator import Communicator
 from accel.errors import MisconfigurationException
-from accel.strategies.cluster import Cluster
 
 T = TypeVar("T")
-Rows = Sequence[Sequence[float]]
 
 
 class Strategy:
@@ -29,13 +32,21 @@ class Strategy:
     accelerator: Accelerator
     parallel_devices: list[torch.device]
 
+    communicator = Communicator()
+    lightning_module: Any = None
+    """The module that a Trainer is running; None under an Engine."""
+    sharded = False
+    """Whether each rank holds only a part of the weights, so that all must run every forward and backward pass."""
+    state_dict_type = "full"
+    """With "sharded", `save_checkpoint` gets each rank's shards in place of whole tensors."""
+    communicates_in_backward = False
+    """Whether a backward pass has collectives in it, besides the gradients' sum, so that no rank can skip it."""
+    needs_every_rank = False
+    """Whether `all_gather` has been called, which a rank without a batch cannot answer."""
+    is_padding = False
+    """Whether this rank has run out of batches and is running a borrowed one."""
+
     _name = ""
-    _sharded = False
-    _coupled = False
-    """Whether ranks communicate inside backward, so that all must scale their losses by the same unit."""
-    _stacks = False
-    """Whether `all_gather` has been called, which a rank cannot sit out."""
-    _is_padding = False
     _copy_stream: Any = None
 
     @property
@@ -50,7 +61,7 @@ class Strategy:
         """Why this strategy cannot run on that many devices of this accelerator, with the way out."""
         return None
 
-    def _connect(
+    def assign_devices(
         self, accelerator: Accelerator, parsed: Any, devices: list[torch.device], nodes: int, cluster: Cluster | None
     ) -> None:
         self.accelerator, self._parsed_devices, self.parallel_devices = accelerator, parsed, devices
@@ -73,10 +84,10 @@ class Strategy:
         """Called at the end of a run that did not fail."""
         self.accelerator.move_module(module, torch.device("cpu"))
 
-    def _wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return step
 
-    def _fail(self, error: BaseException) -> None:
+    def on_exception(self, error: BaseException) -> None:
         """Told of every exception that leaves a run."""
 
     # Batches.
@@ -102,31 +113,71 @@ class Strategy:
 
     # Gradients.
 
-    def _backward(
-        self, run: Callable[[], None] | None, parameters: list[Tensor], void: bool, factor: Callable[[], float] | None
-    ) -> None:
-        """Run a backward pass, whose gradients are dropped if it is `void`.
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
+        """Run one backward pass. The loss has been weighted and scaled already."""
+        if self.lightning_module is None:
+            loss.backward(*args, **kwargs)
+        else:
+            self.lightning_module.backward(loss, *args, **kwargs)
 
-        With a `factor`, it is the last pass of a step: the gradients become the sum over the ranks of factor * own.
+    @contextmanager
+    def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
+        """Surrounds the backward pass, if any, that ends a step. Other passes leave each rank its own gradients.
+
+        Afterwards each parameter's gradient is the sum over the replicas of `factor` times their own.
         """
-        if run is not None:
-            if void:
-                with discarding_gradients(parameters):
-                    run()
-            else:
-                run()
-        if factor is not None and (scale := factor()) != 1:
-            scale_gradients(parameters, scale)
+        yield
+        if factor != 1:
+            scale_gradients(parameters, factor)
 
-    def _accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
+    def accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
         """The tensors whose `grad` holds this rank's part of an unfinished step."""
         return parameters
 
-    def _after_step(self) -> None:
-        """Called on all ranks when an optimizer step's work is done."""
+    def clip_gradients_norm(
+        self,
+        module: nn.Module | None,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+    ) -> Tensor:
+        """Clip the optimizer's unscaled gradients, and return the norm that they had."""
+        return nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm, norm_type, error_if_nonfinite)
 
-    def _clip_norm(self, parameters: list[Tensor], max_norm: float) -> None:
-        torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+    def clip_gradients_value(self, module: nn.Module | None, optimizer: Optimizer, clip_val: float) -> None:
+        if parameters := [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]:
+            nn.utils.clip_grad_value_(parameters, clip_val)
+
+    # Keeping the replicas alike. All ranks call these together.
+
+    def sync_buffers(self) -> None:
+        """Called when an optimizer step's work is done."""
+
+    def check_optimizers(self, optimizers: list[Optimizer]) -> None:
+        """Stop all ranks if their optimizers' settings differ. Called before the first step."""
+
+    def check_weights(self, module: nn.Module) -> None:
+        """Stop all ranks if their copies of a weight differ. Called at each checkpoint and each epoch's end."""
+
+    # Checkpoints. All ranks call these together.
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None
+    ) -> None:
+        """Write a checkpoint. Only rank 0's is complete, but for the shards of a sharded one."""
+        self.communicator.on_rank_zero("writing a checkpoint", lambda: write_checkpoint(checkpoint, filepath))
+
+    def load_checkpoint(
+        self, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Read a checkpoint onto the CPU. Of a sharded folder, all but the shards."""
+        read = partial(read_checkpoint, checkpoint_path, weights_only=weights_only is not False)
+        return self.communicator.together("reading the checkpoint", read)
+
+    def remove_checkpoint(self, filepath: str | os.PathLike[str]) -> None:
+        if self.is_global_zero:
+            remove_checkpoint(filepath)
 
     # What users call.
 
@@ -152,33 +203,10 @@ class Strategy:
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """Whether all ranks say yes, or with `all=False`, any."""
-        votes = [row[0] for row in self._share("reduce_boolean_decision", float(decision))]
-        return bool(min(votes) if all else max(votes))
+        (votes,) = self.communicator.sum("reduce_boolean_decision", bool(decision))
+        return votes == self.world_size if all else votes > 0
 
-    # What the loops exchange, on the host. `what` names the exchange; ranks in different ones raise an error.
-
-    def _share_later(self, what: str, *values: float) -> Callable[[], Rows]:
-        """Start sharing a few numbers; the result waits for them and gives one row for each rank."""
-        return partial(list, [values])
-
-    def _share(self, what: str, *values: float) -> Rows:
-        return self._share_later(what, *values)()
-
-    def _gather(self, what: str, obj: T) -> list[T]:
-        return [obj]
-
-    def _from_rank(self, what: str, obj: T, rank: int = 0) -> T:
-        return self._gather(what, obj if self.global_rank == rank else None)[rank]  # type: ignore[return-value]
-
-    def _together(self, what: str, work: Callable[[], T]) -> T:
-        """Do `work` on each rank. If it fails on any, raise on all."""
-        return work()
-
-    def _on_rank_zero(self, what: str, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0, and give its result or its error to all."""
-        return self._from_rank(what, self._together(what, work if self.is_global_zero else lambda: None))  # type: ignore[return-value]
-
-    def _idle(self) -> None:
+    def wait_for_other_ranks(self) -> None:
         """Having no batches left, answer the other ranks' collectives until they have none either."""
 
 
@@ -205,21 +233,12 @@ def reduction(reduce_op: Any) -> Callable[[Tensor], Tensor]:
     return lambda stack: getattr(stack, name if name == "sum" else f"a{name}")(0)
 
 
+def parameters_of(*optimizers: Any) -> list[Tensor]:
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def scale_gradients(parameters: list[Tensor], factor: float) -> None:
     with torch.no_grad():
         for parameter in parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
-
-
-@contextmanager
-def discarding_gradients(parameters: list[Tensor]) -> Iterator[None]:
-    """Multiplying by zero would not do: it keeps a NaN, and gives unused parameters a gradient."""
-    kept = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in zip(parameters, kept, strict=True):
-            parameter.grad = gradient

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel.distributed.group import IDLE, Group
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.notices import warn
 from accel.strategies.base import Strategy, reduction
-from accel.strategies.group import IDLE, Group
 
 T = TypeVar("T")
 
@@ -40,6 +40,10 @@ class Collectives(Strategy):
             raise MisconfigurationException("The ranks meet when fit, validate, test or predict starts. Call it first.")
         return self._group
 
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        self._joined()
+        return super().reduce_boolean_decision(decision, all)
+
     def barrier(self, name: str | None = None) -> None:
         if hasattr(self, "_group"):  # Scripts call it before `fit` too, when there is nobody to wait for yet.
             self._group.gather("barrier", None)
@@ -47,7 +51,7 @@ class Collectives(Strategy):
     def broadcast(self, obj: T, src: int = 0) -> T:
         is_tensor = isinstance(obj, Tensor) and not obj.is_cpu
         own = (obj.cpu() if is_tensor else obj, is_tensor) if self.global_rank == src else None  # type: ignore[attr-defined]
-        sent = self._joined().gather("broadcast", own)[1][src]
+        sent: Any = self._joined().gather("broadcast", own)[src]
         if sent is None:
             raise RankMismatchError(
                 f"Rank {src} has no batch in this round to broadcast from. Do it at the epoch's end."
@@ -64,7 +68,7 @@ class Collectives(Strategy):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self.world_size == 1:
             return tensor
-        self._stacks = True
+        self.needs_every_rank = True
         offers, parts = self._collect("all_gather", tensor if sync_grads else tensor.detach(), group)
         if not all(map(_is_real, offers)):
             warn("In this last round all_gather has a row from a borrowed batch. all_cat would leave it out.")
@@ -75,9 +79,9 @@ class Collectives(Strategy):
         real = [part for part, offer in zip(parts, offers, strict=True) if _is_real(offer)]
         return torch.cat([part for part in real if len(part)] or real)
 
-    def _idle(self) -> None:
+    def wait_for_other_ranks(self) -> None:
         while True:
-            what, offers = self._group.gather(IDLE, None)
+            what, offers = self._group.gather_named(IDLE, None)
             if what == IDLE:
                 return
             if what not in ("barrier", "broadcast"):
@@ -86,7 +90,9 @@ class Collectives(Strategy):
     def _collect(self, what: str, tensor: Tensor, group: Any) -> tuple[list[_Offer | None], list[Tensor]]:
         if group is not None and group is not dist.group.WORLD:
             raise MisconfigurationException(f"{what} runs over all ranks. For a subgroup, call torch.distributed.")
-        offers = self._joined().gather(what, _Offer(tuple(tensor.shape), tensor.dtype, self._is_padding))[1]
+        offers: list[_Offer | None] = self._joined().gather(
+            what, _Offer(tuple(tensor.shape), tensor.dtype, self.is_padding)
+        )
         return offers, self._swap(what, tensor, offers)
 
     def _swap(self, what: str, tensor: Tensor | None, offers: list[_Offer | None]) -> list[Tensor]:
@@ -95,7 +101,7 @@ class Collectives(Strategy):
         own = torch.empty(0) if tensor is None else tensor
         flat = own.reshape(-1).to(self.root_device, torch.uint8 if dtype == torch.bool else dtype)
         flat = torch.cat([flat, flat.new_zeros(max(1, *(shape.numel() for shape in shapes)) - len(flat))])
-        self._coupled |= flat.requires_grad
+        self.communicates_in_backward |= flat.requires_grad
         rows = _Gather.apply(flat, self).to(own.device, dtype)
         return [row[: shape.numel()].view(shape) for row, shape in zip(rows, shapes, strict=True)]
 
@@ -127,7 +133,7 @@ def _common_dtype(what: str, offers: list[_Offer | None]) -> torch.dtype:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, flat: Tensor, strategy: Collectives) -> Tensor:
-        context.strategy, context.padding = strategy, strategy._is_padding
+        context.strategy, context.padding = strategy, strategy.is_padding
         rows = [torch.empty_like(flat) for _ in range(strategy.world_size)]
         with strategy._group.waiting("a gather of tensors"):
             dist.all_gather(rows, flat, strategy._device_group)
@@ -139,7 +145,7 @@ class _Gather(torch.autograd.Function):
         # A padding rank's loss has weight zero, but zero times NaN would reach the others.
         total = torch.zeros_like(gradient) if context.padding else gradient
         total = total.clone(memory_format=torch.contiguous_format)
-        strategy._share("the backward pass of a gather")
+        strategy._group.sum("the backward pass of a gather")
         with strategy._group.waiting("the backward pass of a gather"):
             dist.all_reduce(total, group=strategy._device_group)
         return total[strategy.global_rank], None

@@ -1,30 +1,27 @@
 """Data-parallel training: one process for each device, each with the whole model."""
 
-import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from accel.accelerators import Accelerator
+from accel.distributed.cluster import Cluster
+from accel.distributed.group import Group
+from accel.distributed.launch import join
+from accel.distributed.reducer import Reducer
+from accel.distributed.supervisor import Membership
+from accel.distributed.topology import Topology
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
-from accel.strategies.base import Rows
-from accel.strategies.cluster import Cluster
 from accel.strategies.collectives import Collectives
-from accel.strategies.gradients import Reducer
-from accel.strategies.group import Group
-from accel.strategies.launch import join
-from accel.strategies.supervisor import Membership
-
-T = TypeVar("T")
 
 _BROADCAST_BYTES = 2**26
 _groups: dict[tuple[Any, ...], "dist.ProcessGroup"] = {}
-_hosts: dict["dist.ProcessGroup", Group] = {}
 
 
 class DDPStrategy(Collectives):
@@ -75,10 +72,10 @@ class DDPStrategy(Collectives):
 
         return None if isinstance(self, lookup(own)) else f"that device needs strategy={own!r}, or 'auto'."
 
-    def _connect(
+    def assign_devices(
         self, accelerator: Accelerator, parsed: Any, devices: list[torch.device], nodes: int, cluster: Cluster | None
     ) -> None:
-        super()._connect(accelerator, parsed, devices, nodes, cluster)
+        super().assign_devices(accelerator, parsed, devices, nodes, cluster)
         self.world_size = len(devices) * nodes
         if cluster:
             self.global_rank, self.local_rank, self.node_rank = cluster.rank, cluster.local_rank, cluster.node_rank
@@ -92,8 +89,8 @@ class DDPStrategy(Collectives):
         if not dist.is_initialized():
             self.init_process_group(self._membership.store)
         # Groups of our own, so that a stray collective of the user's can never pair with one of ours.
-        host = self._new_group("host", "gloo")
-        self._group = _hosts[host] = _hosts.get(host) or Group(self._membership, host)
+        topology = Topology(self.global_rank, self.world_size, self.global_rank, self.world_size)
+        self.communicator = self._group = Group(topology, self._membership, self._new_group("host", "gloo"))
         self._device_group = self._new_group("device", self.process_group_backend)
 
     def init_process_group(self, store: "dist.Store") -> None:
@@ -127,7 +124,7 @@ class DDPStrategy(Collectives):
             raise on_all_ranks(
                 MisconfigurationException("Lazy layers have no weights to share. Run one batch in setup().")
             )
-        shapes = self._gather("comparing the models", [tuple(tensor.shape) for tensor in tensors])
+        shapes = self.communicator.gather("comparing the models", [tuple(tensor.shape) for tensor in tensors])
         if odd := [rank for rank, own in enumerate(shapes) if own != shapes[0]]:
             message = f"Rank {odd[0]} built a model with other parameter shapes than rank 0. Build the same on each."
             raise on_all_ranks(RankMismatchError(message))
@@ -158,33 +155,30 @@ class DDPStrategy(Collectives):
         del self._reducer
         super().teardown(module)
 
-    def _fail(self, error: BaseException) -> None:
+    def on_exception(self, error: BaseException) -> None:
         if self._membership:
             self._membership.fail(error)
 
     # Gradients.
 
-    def _backward(
-        self, run: Callable[[], None] | None, parameters: list[Tensor], void: bool, factor: Callable[[], float] | None
-    ) -> None:
-        if factor is None:
-            return super()._backward(run, parameters, void, None)
+    @contextmanager
+    def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        overlap = self._overlap and not void and not self._coupled
-        self._reducer.begin([parameter for parameter in trained if id(parameter) not in self._sparse], factor, overlap)
-        super()._backward(run, parameters, void, None)
+        dense = [parameter for parameter in trained if id(parameter) not in self._sparse]
+        self._reducer.begin(dense, lambda: factor, self._overlap and not self.communicates_in_backward)
+        yield
         self.accelerator.mark_step()
         self._reducer.finish()
         for parameter in trained:
             if id(parameter) in self._sparse:
-                self._sum_sparse(parameter, factor())
+                self._sum_sparse(parameter, factor)
 
     def _sum_sparse(self, parameter: Tensor, factor: float) -> None:
         own = None if parameter.grad is None else parameter.grad.cpu() * factor
-        parts = [part for part in self._gather("the sum of sparse gradients", own) if part is not None]
+        parts = [part for part in self.communicator.gather("the sum of sparse gradients", own) if part is not None]
         parameter.grad = sum(parts[1:], parts[0]).to(parameter.device) if parts else None
 
-    def _after_step(self) -> None:
+    def sync_buffers(self) -> None:
         if self._buffer_owners:
             buffers = (
                 buffer
@@ -193,29 +187,3 @@ class DDPStrategy(Collectives):
                 if buffer is not None and name not in owner._non_persistent_buffers_set
             )
             self._broadcast_tensors(buffers, self._device_group)
-
-    # Exchanges on the host.
-
-    def _share_later(self, what: str, *values: float) -> Callable[[], Rows]:
-        return self._joined().share_later(what, values)
-
-    def _gather(self, what: str, obj: T) -> list[T]:
-        return self._joined().gather(what, obj)[1]
-
-    def _together(self, what: str, work: Callable[[], T]) -> T:
-        own: Exception | None = None
-        try:
-            result = work()
-        except Exception as error:
-            own = error
-        errors = self._gather(what, own and _sendable(own))
-        if first := next(filter(None, errors), None):
-            raise on_all_ranks(own or first)
-        return result
-
-
-def _sendable(error: Exception) -> Exception:
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")

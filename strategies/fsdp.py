@@ -1,16 +1,19 @@
 """Fully sharded training, for models that outgrow one device."""
 
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from accel.accelerators import Accelerator
+from accel.checkpoint.atomic import local_path
+from accel.checkpoint.sharded import save_sharded
 from accel.errors import MisconfigurationException
 from accel.strategies.base import scale_gradients
 from accel.strategies.ddp import DDPStrategy
@@ -28,7 +31,7 @@ class _Root(nn.Module):
         self.whole: dict[Tensor, Tensor] = {}
         """For each sharded parameter, the whole one that autograd sees."""
         self.reached: set[int] = set()
-        self.void = self._running = False
+        self._running = False
 
     def forward(self, step: Callable[[], Any]) -> Any:
         self._running = True
@@ -40,11 +43,8 @@ class _Root(nn.Module):
     def run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return step(*args, **kwargs) if self._running else self(partial(step, *args, **kwargs))
 
-    def screen(self, key: int, gradient: Tensor) -> Tensor | None:
-        if self.void:
-            return torch.zeros_like(gradient)
+    def screen(self, key: int, gradient: Tensor) -> None:
         self.reached.add(key)
-        return None
 
 
 class FSDPStrategy(DDPStrategy):
@@ -55,7 +55,7 @@ class FSDPStrategy(DDPStrategy):
     """
 
     _name = "fsdp"
-    _sharded = _coupled = True
+    sharded = communicates_in_backward = True
 
     def __init__(
         self,
@@ -87,6 +87,7 @@ class FSDPStrategy(DDPStrategy):
         if "_fsdp_root" not in vars(module):  # It stays sharded, for the next run.
             vars(module)["_fsdp_root"] = self._shard(module)
         self._root: Any = vars(module)["_fsdp_root"]
+        self._root.set_requires_gradient_sync(False)
 
     def _shard(self, module: nn.Module) -> _Root:
         if any(isinstance(layer, FSDPModule) for layer in module.modules()) or any(
@@ -119,29 +120,33 @@ class FSDPStrategy(DDPStrategy):
     def teardown(self, module: nn.Module) -> None:
         """The shards stay on their devices: the whole model may not fit anywhere."""
 
-    def _wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return partial(self._root.run, step)
 
-    def _backward(
-        self, run: Callable[[], None] | None, parameters: list[Tensor], void: bool, factor: Callable[[], float] | None
-    ) -> None:
-        assert run is not None  # The loop refuses a skipped batch under sharding.
+    @contextmanager
+    def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
         root = self._root
-        root.set_requires_gradient_sync(factor is not None)
-        root.void = void
-        run()
-        if factor is None:
-            return
+        root.set_requires_gradient_sync(True)
+        yield
+        root.set_requires_gradient_sync(False)
         own = [index for index, parameter in enumerate(parameters) if id(parameter) in root.reached]
-        reached = set().union(*self._gather("which parameters have gradients", own))
+        reached = set().union(*self.communicator.gather("which parameters have gradients", own))
         root.reached.clear()
         for index, parameter in enumerate(parameters):
             if index not in reached:
                 parameter.grad = None
-        if (scale := factor() * self.world_size) != 1:  # FSDP has taken the mean.
+        if (scale := factor * self.world_size) != 1:  # FSDP has taken the mean.
             scale_gradients(parameters, scale)
 
-    def _accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None
+    ) -> None:
+        if self.state_dict_type == "sharded":
+            save_sharded(checkpoint, local_path(filepath), self._group)
+        else:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
         return [self._root.whole.get(parameter, parameter) for parameter in parameters]
 
 

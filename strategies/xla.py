@@ -11,10 +11,10 @@ from torch import Tensor
 
 from accel.accelerators import Accelerator, XLAAccelerator
 from accel.accelerators.xla import xla_module
-from accel.batches import move_batch
+from accel.data.batches import move_batch
+from accel.distributed.cluster import Cluster
 from accel.errors import MisconfigurationException
 from accel.strategies.base import Strategy
-from accel.strategies.cluster import Cluster
 
 
 class XLAStrategy(Strategy):
@@ -44,12 +44,12 @@ class XLAStrategy(Strategy):
             )
         return None
 
-    def _connect(
+    def assign_devices(
         self, accelerator: Accelerator, parsed: Any, devices: list[torch.device], nodes: int, cluster: Cluster | None
     ) -> None:
         if nodes > 1:
             raise MisconfigurationException("The xla strategy runs on one machine. Pass num_nodes=1.")
-        super()._connect(accelerator, parsed, devices, nodes, cluster)
+        super().assign_devices(accelerator, parsed, devices, nodes, cluster)
         self.batches_per_step = len(devices)
 
     def setup_environment(self) -> None:

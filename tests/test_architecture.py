@@ -13,7 +13,7 @@ FILES = {
     **{path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")},
     **{f"strategies/{path.name}": path for path in STRATEGIES.glob("*.py")},
 }
-LAYERS = [("cli",), ("config",), ("trainer",), ("loops", "plan"), ("strategies",), ("accelerators",)]
+LAYERS = [("cli",), ("config",), ("trainer",), ("engine",), ("strategies",), ("accelerators",)]
 ON_TOP = ("migration", "simulation", "operators", "export")
 DEVICES = {"cpu", "cuda", "mps", "xla", "hpu", "xpu", "tpu", "gpu"}
 # `accel check` names operator tables, one of which is called "hpu".
@@ -59,7 +59,7 @@ def device_branches(source):
 
 
 def test_imports_go_one_way():
-    assert upward_imports("loops/fit.py", "def f():\n    from accel import trainer")
+    assert upward_imports("engine/plan.py", "def f():\n    from accel import trainer")
     found = {name: upward_imports(name, path.read_text("utf-8")) for name, path in FILES.items()}
     assert not {name: modules for name, modules in found.items() if modules}
 

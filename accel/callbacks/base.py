@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 if TYPE_CHECKING:
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 
 class Callback:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from accel.errors import MisconfigurationException, did_you_mean
 
 if TYPE_CHECKING:
-    from accel.trainer import Trainer
+    from accel.trainer.trainer import Trainer
 
 _MOST_STEPS_BETWEEN_LOOKS = 100
 

@@ -11,8 +11,8 @@ from accel.errors import MisconfigurationException, on_all_ranks
 from accel.notices import notice, warn
 
 if TYPE_CHECKING:
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 
 class _MissingMetric(MisconfigurationException, RuntimeError):

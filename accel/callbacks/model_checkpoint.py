@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from accel.atomic import local_path
 from accel.callbacks.base import Checkpoint
 from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_monitor, to_timedelta
 from accel.callbacks.templates import field_names, fill
+from accel.checkpoint.atomic import local_path
 from accel.checkpoint.files import link_checkpoint, remove_checkpoint
 from accel.errors import CheckpointError, MisconfigurationException, on_all_ranks
 from accel.notices import notice, warn
 
 if TYPE_CHECKING:
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 _RECORD = (*_PATHS, "best_model_score", "current_score", "best_k_models", "kth_value")

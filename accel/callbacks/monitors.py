@@ -11,8 +11,8 @@ from accel.callbacks.base import Callback
 from accel.errors import MisconfigurationException
 
 if TYPE_CHECKING:
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 _RATES_KEPT = 10_000
 

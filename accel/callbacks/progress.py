@@ -12,8 +12,8 @@ from accel.notices import printable
 
 if TYPE_CHECKING:
     from accel.callbacks.terminal import LiveBars
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 _SECONDS_BETWEEN_LINES = 30.0
 _MOST_REDRAWS_A_SECOND = 10

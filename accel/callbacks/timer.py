@@ -10,8 +10,8 @@ from accel.errors import MisconfigurationException
 from accel.notices import notice
 
 if TYPE_CHECKING:
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 _STAGES = ("train", "sanity_check", "validate", "test", "predict")
 

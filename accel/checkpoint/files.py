@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from accel.atomic import local_path, remove_abandoned, replacing, temporary_beside
+from accel.checkpoint.atomic import local_path, remove_abandoned, replacing, temporary_beside
 from accel.checkpoint.lightning import harmless_globals
 from accel.checkpoint.portable import decode, encode
 from accel.errors import CheckpointError

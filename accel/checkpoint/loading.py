@@ -12,8 +12,8 @@ from accel.checkpoint.weights import load_weights
 from accel.hyperparameters import instantiate
 
 if TYPE_CHECKING:
-    from accel.datamodule import DataModule
-    from accel.module import Module
+    from accel.trainer.datamodule import DataModule
+    from accel.trainer.module import Module
 
 M = TypeVar("M", bound="Module")
 D = TypeVar("D", bound="DataModule")

@@ -12,9 +12,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from accel.atomic import temporary_beside
+from accel.checkpoint.atomic import temporary_beside
 from accel.checkpoint.files import SHARDED_META, write_checkpoint
 from accel.checkpoint.weights import is_sharded
+from accel.distributed.group import Group
 from accel.errors import CheckpointError
 
 _MARK = "accel_shard"
@@ -36,22 +37,21 @@ _METADATA_GLOBALS = {
 }
 
 
-def save_sharded(checkpoint: dict[str, Any], path: Path, owners: Mapping[int, str], strategy: Any) -> None:
-    """`owners` names, by a tensor's id, the parameter that it is sharded like."""
+def save_sharded(checkpoint: dict[str, Any], path: Path, group: Group) -> None:
     shards: dict[str, Any] = {}
 
     def set_aside(value: Any, key: str) -> Any:
         if is_sharded(value):
             shards[key] = value
-            return {_MARK: key, "like": owners.get(id(value)), "shape": list(value.shape), "dtype": value.dtype}
+            return {_MARK: key, "shape": list(value.shape), "dtype": value.dtype}
         return _rebuilt(value, key, set_aside)
 
     meta = {**checkpoint, **{key: set_aside(checkpoint[key], key) for key in _holders(checkpoint)}}
-    staging = strategy._from_rank("naming a checkpoint's folder", temporary_beside(path))
+    staging = group.broadcast("naming a checkpoint's folder", temporary_beside(path))
 
     def write_shards() -> None:
         try:
-            dcp.save(shards, checkpoint_id=staging, process_group=strategy._group.process_group)
+            dcp.save(shards, checkpoint_id=staging, process_group=group.process_group)
         except (CheckpointException, OSError) as error:  # The first is not an `Exception`.
             causes = [cause for cause, _ in getattr(error, "failures", {}).values()] or [error]
             raise CheckpointError(f"Could not write {path}: {causes[0]}. Earlier checkpoints are untouched.") from None
@@ -61,10 +61,10 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, owners: Mapping[int, st
         _move_into_place(staging, path)
 
     try:
-        strategy._together("writing shards", write_shards)
-        strategy._on_rank_zero("finishing a checkpoint", finish)
+        group.together("writing shards", write_shards)
+        group.on_rank_zero("finishing a checkpoint", finish)
     finally:
-        if strategy.is_global_zero:
+        if group.topology.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -82,12 +82,12 @@ def _move_into_place(staging: Path, path: Path) -> None:
 
 def load_shards(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any]) -> dict[str, Any]:
     shards: dict[str, Any] = {}
+    by_shape = {tuple(tensor.shape): tensor for tensor in live.values() if is_sharded(tensor)}
 
     def make_room(value: Any, key: str) -> Any:
         if isinstance(value, dict) and _MARK in value:
-            like = live.get(value["like"])
-            if is_sharded(like) and list(like.shape) == value["shape"]:  # type: ignore[union-attr]
-                shards[value[_MARK]] = torch.empty_like(like, dtype=value["dtype"])  # type: ignore[arg-type]
+            if (like := by_shape.get(tuple(value["shape"]))) is not None:
+                shards[value[_MARK]] = torch.empty_like(like, dtype=value["dtype"])
             else:
                 shards[value[_MARK]] = torch.empty(value["shape"], dtype=value["dtype"], device="cpu")
             return shards[value[_MARK]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel.batches import map_tensors
+from accel.data.batches import map_tensors
 from accel.errors import CheckpointError
 
 
@@ -25,6 +25,11 @@ def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     if versions := getattr(state, "_metadata", None):
         plain._metadata = OrderedDict((plain_name(name), entry) for name, entry in versions.items())  # type: ignore[attr-defined]
     return plain
+
+
+def plain_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """A tied parameter stands under each of its names."""
+    return {plain_name(name): parameter for name, parameter in module.named_parameters(remove_duplicate=False)}
 
 
 def load_weights(module: nn.Module, saved: Mapping[str, Any], strict: bool, path: object) -> None:

@@ -7,7 +7,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from accel.config import Config
+    from accel.config.loading import Config
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from(args: argparse.Namespace) -> "Config":
-    from accel.config import load_config
+    from accel.config.loading import load_config
 
     overrides = [word for word in args.configs if _is_override(word)]
     return load_config([word for word in args.configs if word not in overrides], overrides)

@@ -7,17 +7,17 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accel.atomic import replacing
 from accel.callbacks.base import Callback
+from accel.checkpoint.atomic import replacing
 from accel.checkpoint.files import read_checkpoint
-from accel.checkpoint.finding import last_checkpoint
-from accel.config import Config
-from accel.strategies.cluster import detect_cluster
-from accel.strategies.launch import join
+from accel.config.loading import Config
+from accel.distributed.cluster import detect_cluster
+from accel.distributed.launch import join
+from accel.trainer.finding import last_checkpoint
 
 if TYPE_CHECKING:
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 _SEED_KEY = "seed_everything"
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from typing import Any
 
-from accel.checkpoint.finding import locate
 from accel.checkpoint.loading import read, with_shards
-from accel.checkpoint.state import restore_model
 from accel.cli.common import config_from
-from accel.config import Config
+from accel.config.loading import Config
+from accel.engine.precision import Precision
 from accel.errors import CheckpointError, MisconfigurationException
-from accel.loops.run import _call_everywhere, _call_setup_hooks
 from accel.notices import notice
-from accel.precision import Precision
+from accel.trainer.checkpointing import restore_model
+from accel.trainer.finding import locate
+from accel.trainer.run import _call_everywhere, _call_setup_hooks
 
 # The config may well ask for eight cards that this machine lacks.
 _ON_ONE_CPU = ["trainer.accelerator=cpu", "trainer.devices=1", "trainer.num_nodes=1", "trainer.strategy=auto"]
@@ -56,7 +56,7 @@ class Rehearsal:
         batches = []
         transfer = self._trainer._data.transfer()
         for stream in self._trainer._data.streams(self._split)[:1]:
-            stream.source.begin(0)
+            stream.begin(0)
             with closing(stream.batches(most=count)) as rounds:
                 batches = [transfer(each.batch, 0) for each in rounds]
         if not batches:

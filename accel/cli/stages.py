@@ -12,9 +12,9 @@ from accel.cli.common import add_config_arguments, config_from, print_json
 from accel.errors import MisconfigurationException
 
 if TYPE_CHECKING:
-    from accel.config import Config
-    from accel.module import Module
-    from accel.trainer import Trainer
+    from accel.config.loading import Config
+    from accel.trainer.module import Module
+    from accel.trainer.trainer import Trainer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -106,7 +106,7 @@ def _checkpoint(trainer: "Trainer", command: str) -> str | Path | None:
 def _save_predictions(predictions: Any, trainer: "Trainer", output: Path | None) -> dict[str, Any]:
     import torch
 
-    from accel.atomic import replacing
+    from accel.checkpoint.atomic import replacing
     from accel.cli.record import numbered
 
     path = output or next(path for path in numbered(Path(trainer.log_dir, "predictions.pt")) if not path.exists())

@@ -6,9 +6,9 @@ from lightning_utilities.core.imports import package_available
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from accel.datamodule import DataModule
 from accel.errors import MisconfigurationException
-from accel.module import Module
+from accel.trainer.datamodule import DataModule
+from accel.trainer.module import Module
 
 __all__ = ["DigitsCNN", "DigitsData"]
 

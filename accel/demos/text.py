@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from accel.demos.text_data import TextData, encode
 from accel.errors import MisconfigurationException
-from accel.module import Module
+from accel.trainer.module import Module
 
 __all__ = ["Block", "CharTransformer", "TextData"]
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from accel.datamodule import DataModule
+from accel.config.textfiles import read_text
 from accel.errors import MisconfigurationException
 from accel.notices import notice
-from accel.textfiles import read_text
+from accel.trainer.datamodule import DataModule
 
 UNKNOWN = "\ufffd"
 """The first character of every vocabulary. It stands for all the characters that have no place of their own."""

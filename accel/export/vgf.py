@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from accel.atomic import local_path, temporary_beside
+from accel.checkpoint.atomic import local_path, temporary_beside
 from accel.errors import MisconfigurationException
 from accel.export.report import ExportError, ExportReport
 from accel.export.runner import NoDriver, run_file

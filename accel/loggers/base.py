@@ -73,7 +73,7 @@ class Logger(ABC):
     def resume(self, state: dict[str, Any], step: int) -> None:
         """Go on in the log that `state` identifies. Steps from `step` on will be logged again."""
 
-    def _agree(self, broadcast: Callable[[Any], Any]) -> None:
+    def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
         """Called on every rank before a run, so that all of them take rank 0's version."""
 
 

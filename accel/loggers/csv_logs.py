@@ -9,7 +9,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import IO, Any
 
-from accel.atomic import replacing
+from accel.checkpoint.atomic import replacing
 from accel.errors import MisconfigurationException
 from accel.loggers.base import Silent, is_rank_zero, plain, prefixed
 from accel.loggers.folder import FolderLogger

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from accel.atomic import local_path, replacing
+from accel.checkpoint.atomic import local_path, replacing
 from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, agreed, is_rank_zero, plain
 from accel.notices import notice
@@ -60,7 +60,7 @@ class FolderLogger(Logger):
             notice(f"The log of the checkpoint's run is not in {self.root_dir}, so a new one starts.")
         return False
 
-    def _agree(self, broadcast: Callable[[Any], Any]) -> None:
+    def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
         def claim() -> Any:
             self._claim()
             return self._version, self._run_id

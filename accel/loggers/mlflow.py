@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from accel.atomic import local_path
+from accel.checkpoint.atomic import local_path
 from accel.loggers.base import Logger, Silent, agreed, flat, is_rank_zero, prefixed, require, unlogged
 from accel.loggers.uploads import Uploads
 from accel.notices import notice, warn
@@ -137,7 +137,7 @@ class MLFlowLogger(Logger):
                 self._last_steps[name] = max(metric.step for metric in client.get_metric_history(self._run_id, name))
             client.update_run(self._run_id, status="RUNNING")
 
-    def _agree(self, broadcast: Callable[[Any], Any]) -> None:
+    def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
         self._experiment_id, self._run_id = agreed(broadcast, lambda: (self.experiment_id, self.run_id))
 
     def _connect(self) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from accel.atomic import local_path, replacing
+from accel.checkpoint.atomic import local_path, replacing
 from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, Silent, agreed, is_rank_zero, plain, prefixed, require, unlogged
 from accel.loggers.uploads import Uploads
@@ -144,7 +144,7 @@ class WandbLogger(Logger):
             self._last_steps = json.loads(self._steps_file().read_text())
         self._steps_before_resume = dict(self._last_steps)
 
-    def _agree(self, broadcast: Callable[[Any], Any]) -> None:
+    def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
         self._id = agreed(broadcast, lambda: self.experiment.id)
 
     def _steps_file(self) -> Path:

@@ -9,18 +9,18 @@ import torch
 from torch import nn
 
 from accel.accelerators import CPUAccelerator, HPUAccelerator
+from accel.engine.plan import _choose_precision
+from accel.engine.precision import Precision, parse_precision
 from accel.errors import MisconfigurationException
-from accel.loops.hooks import fitted, overrides
-from accel.module import Module
 from accel.notices import Change
 from accel.operators.borrow import borrowed
 from accel.operators.inputs import cpu_copy, forward_inputs
 from accel.operators.report import Report
 from accel.operators.watch import Watcher
-from accel.optimizers import parse_optimizers
-from accel.plan import _choose_precision
-from accel.precision import Precision, parse_precision
-from accel.trainer import Trainer
+from accel.trainer.calls import fitted, overrides
+from accel.trainer.module import Module
+from accel.trainer.optimizer_config import parse_optimizers
+from accel.trainer.trainer import Trainer
 
 
 def check(

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from accel.batches import map_tensors
+from accel.data.batches import map_tensors
 from accel.errors import MisconfigurationException
-from accel.module import Module
+from accel.trainer.module import Module
 
 
 class Inputs(NamedTuple):

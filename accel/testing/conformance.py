@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from accel.accelerators import Accelerator, registry
+from accel.engine.precision import PRECISIONS, dtype_of
 from accel.errors import MisconfigurationException
 from accel.notices import notice
-from accel.precision import PRECISIONS, dtype_of
 from accel.strategies import registry as strategies
 from accel.testing import probe, ranks
 

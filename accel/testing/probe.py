@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from accel.accelerators import Accelerator
-from accel.module import Module
-from accel.trainer import Trainer
+from accel.trainer.module import Module
+from accel.trainer.trainer import Trainer
 
 EPOCHS = 4
 _TOKENS, _WIDTH, _SAMPLES, _BATCH = 12, 16, 48, 16

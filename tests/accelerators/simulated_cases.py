@@ -13,8 +13,8 @@ import torch
 
 import accel
 from accel.accelerators import MPSAccelerator, find_usable_cuda_devices, registry
+from accel.engine.fusion import fuse
 from accel.errors import MisconfigurationException
-from accel.fusion import fuse
 from tests.accelerators.substitution import PRECISIONS, Awkward, assert_matches_unfused, assert_resumes, fit, weights
 
 FACTS = {  # What `parse_devices(-1)` gives, the backend, the fastest precision, and the precisions that it lacks.

@@ -24,9 +24,9 @@ from accel.callbacks import ModelCheckpoint
 from accel.strategies import DDPStrategy, FSDPStrategy
 from accel.utilities import CheckpointError, MisconfigurationException, RankMismatchError
 from tests import toys
-from tests.loops.test_numbers import ADAMW, GAN, ByTokens, Echoing, plain_gan
-from tests.loops.test_resume import LOADERS, train
 from tests.toys import Regression, Rows, Validated, assert_same_weights, dataset, loader, plain_fit
+from tests.trainer.test_numbers import ADAMW, GAN, ByTokens, Echoing, plain_gan
+from tests.trainer.test_resume import LOADERS, train
 
 SCENARIOS = {}
 RANKS = int(sys.argv[1]) if __name__ == "__main__" else 2
@@ -427,10 +427,11 @@ def one_rank_stops_all(strategy):
 @scenario("ddp", "fsdp")
 def no_gradient_traffic_inside_a_window(strategy):
     def reductions(accumulate):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
             fitted(strategy, Regression(), loader(32 * RANKS), accumulate_grad_batches=accumulate)
         return sum(
-            event.name.startswith(("c10d::allreduce", "c10d::_reduce_scatter", "c10d::reduce_scatter"))
+            event.name.startswith(("c10d::_reduce_scatter", "c10d::reduce_scatter"))
+            or (event.name == "gloo:all_reduce" and event.input_dtypes == ["float"] and strategy == "ddp")
             for event in profile.events()
         )
 

@@ -1,0 +1,1 @@
+"""YAML configs: reading, merging, checking and building them."""

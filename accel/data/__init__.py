@@ -1,0 +1,1 @@
+"""From a loader to the batches of one rank, on its device."""

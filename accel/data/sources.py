@@ -1,0 +1,68 @@
+"""One rank's view of a loader, a round at a time. In a round, each rank gets one batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sized
+from functools import partial
+from typing import Any, NamedTuple
+
+from accel.distributed.signals import shield_worker
+
+
+class Round(NamedTuple):
+    batch: Any
+    samples: int | None
+    """The batch sampler's count, where there is a batch sampler."""
+    present: bool
+    """Whether this rank has a batch."""
+    span: int
+    """How far the round moves the position: where batches are dealt, the number of ranks that have one."""
+    last: bool
+
+
+class Source(ABC):
+    dealt = False
+    """Whether all ranks run through one sequence of batches, taking turns. Else each has a sequence of its own."""
+    batch_size: int | None = None
+
+    @abstractmethod
+    def length(self) -> int | None:
+        """The number of positions in an epoch, if known."""
+
+    @abstractmethod
+    def begin(self, epoch: int) -> None:
+        """Settle a new epoch's order. All ranks call this together."""
+
+    @abstractmethod
+    def rounds(self, position: int, limit: int | None) -> Generator[Round, None, None]:
+        """At most `limit` rounds, from `position` on."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any], epoch: int, under_way: bool) -> None:
+        """Return to a saved state: in the middle of `epoch`, or else ready for the next `begin`."""
+
+    def close(self) -> None:
+        """Stop the workers that outlive an epoch."""
+
+
+def length_of(thing: Any) -> int | None:
+    try:
+        return len(thing) if isinstance(thing, Sized) else None
+    except (TypeError, NotImplementedError):  # A DataLoader always has `__len__`, and fails inside it.
+        return None
+
+
+def altered(loader: Any, **attributes: Any) -> Any:
+    """A twin of a DataLoader with the same class and dataset. The user's own is left as it is."""
+    twin = object.__new__(type(loader))
+    vars(twin).update(vars(loader), _iterator=None, **attributes)
+    vars(twin)["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
+    return twin
+
+
+def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
+    shield_worker()
+    if users is not None:
+        users(worker)

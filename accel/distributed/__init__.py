@@ -1,0 +1,1 @@
+"""Starting the ranks, what they exchange, and ending them together."""

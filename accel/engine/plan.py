@@ -1,0 +1,146 @@
+"""What was asked + what is there -> Plan. Nothing downstream decides again."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from accel.accelerators import Accelerator
+from accel.accelerators import registry as accelerators
+from accel.distributed.cluster import Cluster, check_cluster, detect_cluster
+from accel.engine.precision import dtype_of, parse_precision, with_dtype
+from accel.errors import MisconfigurationException
+from accel.notices import Change
+from accel.strategies import Strategy
+from accel.strategies import registry as strategies
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a run will use the hardware, and what it uses in place of what was asked."""
+
+    accelerator: str
+    devices: tuple[str, ...]
+    """One entry for each device used on this node."""
+    strategy: str
+    backend: str | None
+    precision: str
+    changes: tuple[Change, ...]
+    num_nodes: int
+    loss_scaling: bool
+    compile_backend: str | None
+    simulated: bool
+    _tf32: bool = field(repr=False)
+    _accelerator: Accelerator = field(repr=False, compare=False)
+    _strategy: Strategy = field(repr=False, compare=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        values = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {**values, "devices": list(self.devices), "changes": [asdict(change) for change in self.changes]}
+
+    @property
+    def _headline(self) -> str:
+        nodes = f" on each of {self.num_nodes} nodes" if self.num_nodes > 1 else ""
+        parts = [
+            f"{len(self.devices)} x {self.accelerator}{' (simulated)' if self.simulated else ''}{nodes}",
+            f"strategy {self.strategy}" + (f" over {self.backend}" if self.backend else ""),
+            f"precision {self.precision}" + (" with loss scaling" if self.loss_scaling else ""),
+        ]
+        return ", ".join(parts + ([f"compiled with {self.compile_backend}"] if self.compile_backend else []))
+
+    def __str__(self) -> str:
+        return "\n".join([f"Plan: {self._headline}", *(f"  {change}" for change in self.changes)])
+
+
+def make_plan(
+    accelerator: str | Accelerator = "auto",
+    devices: Any = "auto",
+    strategy: str | Strategy = "auto",
+    precision: str | int | None = None,
+    num_nodes: int = 1,
+    compile: bool = False,
+) -> Plan:
+    """Decide from the accelerator's answers alone: this builds no model, starts no process and moves no tensor."""
+    if isinstance(num_nodes, bool) or not isinstance(num_nodes, int) or num_nodes < 1:
+        raise MisconfigurationException(f"num_nodes is a whole number from 1 up, not {num_nodes!r}.")
+    hardware = accelerators.resolve(accelerator)
+    cluster = detect_cluster()
+    parsed, chosen = _choose_devices(hardware, devices, cluster)
+    changes: list[Change] = []
+    splitter = _choose_strategy(strategy, hardware, len(chosen) * num_nodes, changes)
+    if cluster is not None and not splitter.single_process:
+        check_cluster(cluster, len(chosen), num_nodes)
+    elif cluster is not None and cluster.launcher != "accel":
+        check_cluster(cluster, 1, num_nodes)
+    splitter.assign_devices(hardware, parsed, chosen, num_nodes, cluster)
+
+    device = splitter.root_device
+    requested = parse_precision(precision)
+    name = _choose_precision(requested, hardware, device, changes)
+    if compile and hardware.compile_backend != Accelerator.compile_backend:
+        reason = f"the compile backend for {hardware.name()}"
+        changes.append(Change("compile", Accelerator.compile_backend, hardware.compile_backend, reason))
+    return Plan(
+        accelerator=hardware.name(),
+        devices=tuple(map(str, chosen)),
+        strategy=strategies.name_of(splitter),
+        backend=splitter.process_group_backend,
+        precision=name,
+        changes=tuple(changes),
+        num_nodes=num_nodes,
+        loss_scaling=name == "16-mixed",
+        compile_backend=hardware.compile_backend if compile else None,
+        simulated=hardware.simulated,
+        _tf32=requested == "auto",
+        _accelerator=hardware,
+        _strategy=splitter,
+    )
+
+
+def _choose_devices(hardware: Accelerator, devices: Any, cluster: Cluster | None) -> tuple[Any, list[torch.device]]:
+    launched = cluster.local_world_size if cluster and cluster.launcher != "accel" else 0
+    if isinstance(devices, str) and devices.strip().lower() == "auto":
+        devices = launched or hardware.default_device_count()
+    if launched > 1 and str(devices) == str(launched) and hardware.auto_device_count() == 1:
+        # A scheduler can show each process only its own device, which is then index 0 on every rank.
+        return None, hardware.get_parallel_devices(hardware.parse_devices(1)) * launched
+    parsed = hardware.parse_devices(devices)
+    chosen = hardware.get_parallel_devices(parsed)
+    if not chosen:
+        raise MisconfigurationException(f"devices={devices!r} selects no {hardware.name()} device.")
+    return parsed, [torch.device(device) for device in chosen]
+
+
+def _choose_strategy(request: str | Strategy, hardware: Accelerator, count: int, changes: list[Change]) -> Strategy:
+    own = hardware.distributed_strategy
+    if isinstance(request, str):
+        name = request.strip().lower()
+        if name == "auto":
+            name = (own or "ddp") if count > 1 else "single_device"
+        elif name in strategies.DDP_NAMES and own not in (None, "ddp"):
+            changes.append(Change("strategy", name, own, f"the data-parallel strategy for {hardware.name()}"))
+            name = own
+        request = strategies.lookup(name)()
+    elif not isinstance(request, Strategy):
+        raise MisconfigurationException(f"strategy is a name or an accel Strategy, not {request!r}.")
+    if obstacle := request.obstacle(hardware, count):
+        raise MisconfigurationException(
+            f"The {strategies.name_of(request)} strategy cannot run on {count} x {hardware.name()}: {obstacle}"
+        )
+    return request
+
+
+def _choose_precision(requested: str, hardware: Accelerator, device: torch.device, changes: list[Change]) -> str:
+    name = requested
+    if name == "auto":
+        name = hardware.fastest_precision(device)
+        changes.append(Change("precision", "auto", name, f"the fastest safe choice on this {hardware.name()}"))
+    tried = {torch.float32}  # Every device has it, and asking could start a driver.
+    while (dtype := dtype_of(name)) not in tried and (substitute := hardware.dtype_substitute(dtype, device)):
+        tried.add(dtype)
+        changes.append(Change("precision", name, name := with_dtype(name, substitute[0]), substitute[1]))
+    if name == "16-mixed" and (obstacle := hardware.loss_scaling_obstacle(device)):
+        # Unscaled float16 gradients underflow without a word, so take a dtype that needs no scaler.
+        name = "32-true" if hardware.dtype_substitute(torch.bfloat16, device) else "bf16-mixed"
+        changes.append(Change("precision", "16-mixed", name, f"float16 needs a loss scaler, but {obstacle}"))
+    return name

@@ -1,1 +1,0 @@
-"""The loops that the Trainer runs. Private."""

@@ -1,0 +1,76 @@
+"""The DataModule: a dataset's preparation and loaders in one class."""
+
+import os
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from accel.checkpoint.loading import load_datamodule
+from accel.hyperparameters import HyperparametersMixin
+from accel.trainer.hooks import DataHooks
+
+if TYPE_CHECKING:
+    from accel.trainer.trainer import Trainer
+
+D = TypeVar("D", bound="DataModule")
+
+
+class DataModule(DataHooks, HyperparametersMixin):
+    """Define `train_dataloader`, `val_dataloader`, `test_dataloader` or `predict_dataloader`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @property
+    def trainer(self) -> "Trainer | None":
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: "Trainer | None") -> None:
+        self._trainer = trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+    def on_exception(self, exception: BaseException) -> None: ...
+
+    @classmethod
+    def from_datasets(
+        cls: type[D],
+        train_dataset: Any = None,
+        val_dataset: Any = None,
+        test_dataset: Any = None,
+        predict_dataset: Any = None,
+        batch_size: int = 1,
+        num_workers: int = 0,
+        **datamodule_kwargs: Any,
+    ) -> D:
+        """A DataModule over datasets, or lists or dicts of them. The training data is shuffled."""
+        datamodule = cls(**datamodule_kwargs)
+        splits = {"train": train_dataset, "val": val_dataset, "test": test_dataset, "predict": predict_dataset}
+        for split, datasets in splits.items():
+            if datasets is not None:
+                build = partial(_loaders, datasets, split == "train", batch_size=batch_size, num_workers=num_workers)
+                setattr(datamodule, f"{split}_dataloader", build)
+        return datamodule
+
+    @classmethod
+    def load_from_checkpoint(
+        cls: type[D], checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None, **kwargs: Any
+    ) -> D:
+        """Build the DataModule from its saved hyperparameters, with `kwargs` in their place, and restore its state."""
+        return load_datamodule(cls, checkpoint_path, weights_only, kwargs)
+
+
+def _loaders(datasets: Any, shuffle: bool, **options: Any) -> Any:
+    if isinstance(datasets, dict):
+        return {name: _loaders(dataset, shuffle, **options) for name, dataset in datasets.items()}
+    if isinstance(datasets, (list, tuple)):
+        return [_loaders(dataset, shuffle, **options) for dataset in datasets]
+    return DataLoader(datasets, shuffle=shuffle and not isinstance(datasets, IterableDataset), **options)
+
+
+LightningDataModule = DataModule

@@ -1,0 +1,42 @@
+"""What `ckpt_path="best"` and `ckpt_path="last"` stand for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from accel.checkpoint.files import newest_checkpoint
+from accel.errors import MisconfigurationException
+from accel.notices import notice
+
+if TYPE_CHECKING:
+    from accel.trainer.trainer import Trainer
+
+
+def checkpoint_folders(trainer: "Trainer") -> list[str]:
+    return [folder for saver in trainer.checkpoint_callbacks if (folder := getattr(saver, "dirpath", None))]
+
+
+def last_checkpoint(trainer: "Trainer") -> Path | None:
+    """The newest whole checkpoint in the callbacks' own folders, or without any, under the run's root."""
+    roots = [trainer.default_root_dir, *(logger.root_dir or logger.save_dir for logger in trainer.loggers)]
+    found = map(newest_checkpoint, filter(None, dict.fromkeys(checkpoint_folders(trainer) or roots)))
+    return max(filter(None, found), key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def locate(trainer: "Trainer", asked: Any) -> Any:
+    if asked == "best":
+        if best := getattr(trainer.checkpoint_callback, "best_model_path", None):
+            return best
+        raise MisconfigurationException(
+            "ckpt_path='best' needs a ModelCheckpoint that has saved in this Trainer's `fit`. Pass a path, or 'last'."
+        )
+    if asked != "last":
+        return asked
+    if last := last_checkpoint(trainer):
+        return last
+    problem = (
+        f"ckpt_path='last' found no checkpoint under {(checkpoint_folders(trainer) or [trainer.default_root_dir])[0]}"
+    )
+    if trainer.state.fn != "fit":
+        raise MisconfigurationException(f"{problem}. Train first.")
+    notice(f"{problem}, so training starts fresh.")
+    return None

@@ -1,0 +1,254 @@
+"""What can be read from a Trainer."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from accel.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from accel.loggers import Logger
+from accel.trainer.calls import overrides
+from accel.trainer.module import Module
+
+if TYPE_CHECKING:
+    from accel.callbacks import Callback
+    from accel.engine.plan import Plan
+    from accel.strategies import Strategy
+    from accel.trainer.metrics import Metrics
+    from accel.trainer.splits import Data
+    from accel.trainer.state import Progress, TrainerState
+
+_LACKING = {
+    **dict.fromkeys(("fit_loop", "validate_loop", "test_loop"), "`current_epoch`, `global_step` and `max_epochs`"),
+    "predict_loop": "what `predict` returns",
+    "precision_plugin": "`trainer.precision` or `trainer.plan`",
+    "scaler": "`on_before_optimizer_step`, which sees unscaled gradients",
+    "init_module": "the module's `configure_model` hook",
+    "received_sigterm": "a callback's `on_exception`",
+}
+
+
+class TrainerView:
+    plan: "Plan"
+    strategy: "Strategy"
+    state: "TrainerState"
+    loggers: list[Logger]
+    callbacks: "list[Callback]"
+    default_root_dir: str
+    max_epochs: int | None
+    max_steps: int
+    accumulate_grad_batches: int
+    limit_val_batches: float
+    num_sanity_val_steps: float
+    _module: Module | None
+    _data: "Data"
+    _metrics: "Metrics"
+    _progress: "Progress"
+
+    # The hardware.
+
+    @property
+    def precision(self) -> str:
+        return self.plan.precision
+
+    @property
+    def global_rank(self) -> int:
+        return self.strategy.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.strategy.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.strategy.node_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.strategy.world_size
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.strategy.global_rank == 0
+
+    @property
+    def num_nodes(self) -> int:
+        return self.plan.num_nodes
+
+    @property
+    def num_devices(self) -> int:
+        return len(self.plan.devices)
+
+    @property
+    def device_ids(self) -> list[int]:
+        devices = map(torch.device, self.plan.devices)
+        return [place if device.index is None else device.index for place, device in enumerate(devices)]
+
+    # Where the run stands.
+
+    @property
+    def lightning_module(self) -> Module:
+        """None before the first run."""
+        return self._module  # type: ignore[return-value]
+
+    model = lightning_module
+
+    @property
+    def global_step(self) -> int:
+        return self._progress.global_step
+
+    @property
+    def current_epoch(self) -> int:
+        return self._progress.epoch
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self._progress.is_last_batch
+
+    @property
+    def is_padding_batch(self) -> bool:
+        """Whether this rank has run out of batches and is running a borrowed one, which counts for nothing."""
+        return self.strategy.is_padding
+
+    @property
+    def training(self) -> bool:
+        return self.state.stage == "train"
+
+    @property
+    def sanity_checking(self) -> bool:
+        return self.state.stage == "sanity_check"
+
+    @property
+    def validating(self) -> bool:
+        return self.state.stage == "validate"
+
+    @property
+    def testing(self) -> bool:
+        return self.state.stage == "test"
+
+    @property
+    def predicting(self) -> bool:
+        return self.state.stage == "predict"
+
+    @property
+    def evaluating(self) -> bool:
+        return self.validating or self.testing
+
+    @property
+    def interrupted(self) -> bool:
+        return self.state.status == "interrupted"
+
+    # The data. A count is per rank, and infinite for a loader that has no length or has not been asked for yet.
+
+    def _counts(self, split: str) -> list[float]:
+        return [stream.num_batches for stream in self._data.built.get(split, ())] if self._module is not None else []
+
+    def _loaders(self, split: str) -> Any:
+        return self._data.loaders.get(split) if self._module is not None else None
+
+    @property
+    def num_training_batches(self) -> float:
+        return next(iter(self._counts("train")), math.inf)
+
+    @property
+    def num_val_batches(self) -> list[float]:
+        return self._counts("val")
+
+    @property
+    def num_sanity_val_batches(self) -> list[float]:
+        return [min(self.num_sanity_val_steps, count) for count in self._counts("val")]
+
+    @property
+    def num_test_batches(self) -> list[float]:
+        return self._counts("test")
+
+    @property
+    def num_predict_batches(self) -> list[float]:
+        return self._counts("predict")
+
+    @property
+    def train_dataloader(self) -> Any:
+        return self._loaders("train")
+
+    @property
+    def val_dataloaders(self) -> Any:
+        return self._loaders("val")
+
+    @property
+    def test_dataloaders(self) -> Any:
+        return self._loaders("test")
+
+    @property
+    def predict_dataloaders(self) -> Any:
+        return self._loaders("predict")
+
+    @property
+    def estimated_stepping_batches(self) -> Any:
+        """The optimizer steps that `fit` will take; infinite if no known number limits them."""
+        limit = math.inf if self.max_steps == -1 else self.max_steps
+        if self.max_epochs in (None, -1):
+            return limit
+        batches = sum(stream.num_batches for stream in self._data.streams("train"))
+        if batches == math.inf:
+            return limit
+        return min(limit, math.ceil(batches / self.accumulate_grad_batches) * max(self.max_epochs or 0, 1))
+
+    @property
+    def enable_validation(self) -> bool:
+        has_step = overrides(self._module, "validation_step", Module)
+        return has_step and bool(self.limit_val_batches) and self._data.has("val")
+
+    # Metrics, loggers and callbacks.
+
+    @property
+    def callback_metrics(self) -> dict[str, Any]:
+        return self._metrics.latest
+
+    @property
+    def logged_metrics(self) -> dict[str, Any]:
+        return self._metrics.logged
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self._metrics.bar.items()}
+
+    @property
+    def _log_step(self) -> int:
+        return max(0, self._progress.rounds_stepped - 1)
+
+    @property
+    def logger(self) -> Logger | None:
+        return self.loggers[0] if self.loggers else None
+
+    @logger.setter
+    def logger(self, logger: Logger | None) -> None:
+        self.loggers = [logger] if logger else []
+
+    @property
+    def log_dir(self) -> str:
+        return (self.logger and (self.logger.log_dir or self.logger.save_dir)) or self.default_root_dir
+
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+
+        def __getattr__(self, name: str) -> Any:
+            advice = f" Use {_LACKING[name]}." if name in _LACKING else ""
+            raise AttributeError(f"accel's Trainer has no attribute {name!r}.{advice}")
+
+    def _callbacks_of(self, kind: type) -> list[Any]:
+        return [callback for callback in self.callbacks if isinstance(callback, kind)]
+
+    @property
+    def checkpoint_callbacks(self) -> list[Any]:
+        return self._callbacks_of(Checkpoint)
+
+    @property
+    def checkpoint_callback(self) -> Any:
+        return next(iter(self.checkpoint_callbacks), None)
+
+    @property
+    def early_stopping_callback(self) -> Any:
+        return next(iter(self._callbacks_of(EarlyStopping)), None)
+
+    @property
+    def progress_bar_callback(self) -> Any:
+        return next(iter(self._callbacks_of(ProgressBar)), None)
