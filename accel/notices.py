@@ -4,10 +4,11 @@ import logging
 import os
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
-__all__ = ["Change", "notice", "printable", "rank_zero_only", "set_rank", "warn"]
+__all__ = ["Change", "encodable", "notice", "printable", "rank_zero_only", "safe_print", "set_rank", "warn"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class _CurrentStderr(logging.Handler):
     """Looks `sys.stderr` up for each line, because progress bars and notebooks replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        safe_print(self.format(record), file=sys.stderr, flush=True)
 
 
 _log = logging.getLogger("accel")
@@ -51,8 +52,27 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def encodable(text: str, stream: Any) -> str:
+    """`text`, with a backslash escape for each character that writing to `stream` would fail on."""
+    encoding = getattr(stream, "encoding", None)
+    if not isinstance(encoding, str):
+        return text
+    try:
+        text.encode(encoding, getattr(stream, "errors", None) or "strict")
+    except UnicodeEncodeError:
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+    return text
+
+
+def safe_print(*args: Any, **kwargs: Any) -> None:
+    """`print`, but what the stream cannot encode is escaped."""
+    stream = sys.stdout if kwargs.get("file") is None else kwargs["file"]
+    joints = {name: encodable(kwargs[name], stream) for name in ("sep", "end") if isinstance(kwargs.get(name), str)}
+    print(*(encodable(str(value), stream) for value in args), **{**kwargs, **joints})
+
+
 def warn(message: str) -> None:
-    rank_zero_warn(message, stacklevel=5)
+    rank_zero_warn(encodable(message, sys.stderr), stacklevel=5)
 
 
 # A first guess, for code that runs before a Trainer has read the cluster.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel.callbacks.base import Callback
 from accel.errors import MisconfigurationException
-from accel.notices import printable
+from accel.notices import printable, safe_print
 
 if TYPE_CHECKING:
     from accel.callbacks.terminal import LiveBars
@@ -52,7 +52,7 @@ class ProgressBar(Callback):
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print without breaking the bar."""
-        print(*args, **kwargs)
+        safe_print(*args, **kwargs)
 
     def get_metrics(self, trainer: "Trainer", pl_module: "Module") -> dict[str, Any]:
         """What to show beside the bar: the values logged with `prog_bar=True`."""
@@ -253,7 +253,7 @@ class TQDMProgressBar(RichProgressBar):
 
 
 def _write(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    safe_print(line, file=sys.stderr, flush=True)
 
 
 def _total(batches: Any) -> float:

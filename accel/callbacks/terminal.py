@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -10,8 +10,23 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from accel.notices import encodable
+
 if TYPE_CHECKING:
     from accel.callbacks.progress import Task
+
+
+class _Escaping:
+    """A stream that escapes what it cannot encode. While bars are shown, all that is printed passes through it."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(encodable(text, self._stream))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class LiveBars:
@@ -26,6 +41,7 @@ class LiveBars:
         # Whatever is printed during a run passes through this console, and must come out as it went in.
         verbatim = {"soft_wrap": True, "markup": False, "emoji": False, "highlight": False}
         console = Console(**{"stderr": True, **verbatim, **console_options})
+        console.file = cast(IO[str], _Escaping(console.file))
         return cls(console) if console.is_terminal and not console.is_dumb_terminal else None
 
     def draw(self, tasks: "list[Task]") -> None:
