@@ -1,0 +1,177 @@
+"""Every private torch API that the core uses. Each is looked up when it is needed, and has a public fall-back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.notices import notice
+
+_optimizer_module = import_module("torch.optim.optimizer")  # `torch.optim` deletes its attribute of that name.
+
+
+# Modules and state dicts.
+
+
+def child_modules(module: nn.Module) -> dict[str, nn.Module]:
+    """A module's children by name, without calling any method that its class may override."""
+    children = getattr(module, "_modules", None)
+    if children is None:
+        return dict(nn.Module.named_children(module))
+    return {name: child for name, child in children.items() if child is not None}
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own buffers that belong in a state dict, by name. Not its children's."""
+    buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+    left_out = getattr(module, "_non_persistent_buffers_set", None)
+    if left_out is None:
+        left_out = buffers.keys() - module.state_dict().keys() if buffers else ()
+    return {name: buffer for name, buffer in buffers.items() if name not in left_out}
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Convert each parameter, gradient and buffer in place, as `module.to` does."""
+    if apply := getattr(module, "_apply", None):
+        apply(convert)
+        return
+    for parameter in module.parameters():
+        gradient, parameter.grad = parameter.grad, None
+        parameter.data = convert(parameter.data)
+        parameter.grad = None if gradient is None else convert(gradient)
+    for layer in module.modules():
+        for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, convert(buffer))
+
+
+def uncompiled(model: Any) -> tuple[Any, Callable[[Any], Any] | None]:
+    """For the result of `torch.compile(module)`: that module, and a function that compiles a callable in the same way.
+
+    For anything else: the model itself, and None.
+    """
+    if not any(kind.__name__ == "OptimizedModule" for kind in type(model).__mro__):
+        return model, None
+    (original,) = child_modules(model).values()
+    if (compiler := getattr(model, "dynamo_ctx", None)) is None:
+        notice("This torch does not tell which options torch.compile got, so the steps are compiled with its defaults.")
+    return original, compiler or torch.compile
+
+
+def state_dict_metadata(state: Mapping[str, Any]) -> Any:
+    """The layer versions that `Module.state_dict` attaches to its result, or None."""
+    return getattr(state, "_metadata", None)
+
+
+def set_state_dict_metadata(state: Any, metadata: Any) -> None:
+    """Attach layer versions to an OrderedDict. None attaches nothing."""
+    if metadata is not None:
+        state._metadata = metadata
+
+
+# Tensors, autograd and devices.
+
+
+def version(tensor: Tensor) -> int | None:
+    """A counter that rises when the tensor is changed in place; None where torch keeps none.
+
+    Writes through `.data` or NumPy do not raise it.
+    """
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def storage_is_shared(tensor: Tensor) -> bool:
+    """Whether any other tensor or view uses this tensor's memory. True when that cannot be known."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return True
+    try:
+        storage = tensor.untyped_storage()
+        # A storage that cannot be resized has another owner, such as NumPy. The two users are `tensor` and `storage`.
+        return not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) != 2
+    except (AttributeError, RuntimeError, TypeError):  # A missing API, or a layout that has no storage.
+        return True
+
+
+def after_backward(callback: Callable[[], None]) -> bool:
+    """Queue `callback` for the end of the running backward pass. False if none is running, or torch cannot."""
+    try:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def custom_backend_name() -> str:
+    """The device type of torch's slot for out-of-tree devices: "privateuseone" until a vendor's package renames it."""
+    if name := getattr(torch._C, "_get_privateuse1_backend_name", None):
+        return str(name())
+    device = torch.accelerator.current_accelerator()
+    built_in = ("cuda", "mps", "xpu", "hpu", "mtia")
+    return "privateuseone" if device is None or device.type in built_in else device.type
+
+
+# Data loaders.
+
+
+def stop_workers(loader: Any) -> None:
+    """Drop the iterator that a DataLoader keeps for persistent workers. They end once nothing else refers to it."""
+    attributes = getattr(loader, "__dict__", {})
+    if "_iterator" in attributes and isinstance(loader, torch.utils.data.DataLoader):
+        attributes["_iterator"] = None
+        return
+    for name, value in attributes.items():
+        if isinstance(value, Iterator) and type(value).__module__ == torch.utils.data.DataLoader.__module__:
+            attributes[name] = None
+
+
+# Optimizers and schedulers.
+
+
+def fused_adam_kernels() -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]] | None:
+    """The kernels that add to a list of tensors, step Adam and step AdamW. None: call the optimizer's `step`."""
+    try:
+        return torch._foreach_add_, torch._fused_adam_, torch._fused_adamw_
+    except AttributeError:
+        return None
+
+
+def step_observers(optimizer: Optimizer) -> int | None:
+    """How many hooks and profilers would see a call of `optimizer.step`, or None if torch does not tell."""
+    try:
+        return (
+            len(optimizer._optimizer_step_pre_hooks)
+            + len(optimizer._optimizer_step_post_hooks)
+            + len(_optimizer_module._global_optimizer_pre_hooks)
+            + len(_optimizer_module._global_optimizer_post_hooks)
+            + torch.autograd._profiler_enabled()
+        )
+    except AttributeError:
+        return None
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Tell the optimizer's schedulers that it has stepped. If torch ignores the mark, they only warn."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def track_steps(optimizer: Any) -> None:
+    """Wrap `step` as a scheduler's constructor does. A scheduler whose optimizer lacks this warns of a wrong order."""
+    step = optimizer.step
+    if hasattr(step, "_wrapped_by_lr_sched"):
+        return
+
+    def tracked_step(*args: Any, **kwargs: Any) -> Any:
+        mark_stepped(optimizer)
+        return step(*args, **kwargs)
+
+    vars(tracked_step)["_wrapped_by_lr_sched"] = True
+    optimizer.step = tracked_step
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """The schedulers inside a SequentialLR, a ChainedScheduler or the like, found by type under any attribute."""
+    values = getattr(scheduler, "__dict__", {}).values()
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    return [item for item in items if isinstance(item, torch.optim.lr_scheduler.LRScheduler)]
