@@ -21,9 +21,12 @@ def is_collection(given: Any) -> bool:
     def is_loader(leaf: Any) -> bool:
         return isinstance(leaf, DataLoader) or (isinstance(leaf, Iterable) and not hasattr(leaf, "__getitem__"))
 
+    def opaque(item: Any) -> bool:
+        return not isinstance(item, (list, tuple, dict))
+
     if isinstance(given, Mapping):
         return True
-    return isinstance(given, (list, tuple)) and bool(given) and any(map(is_loader, leaves(given[0])))
+    return isinstance(given, (list, tuple)) and bool(given) and any(map(is_loader, leaves(given[0], opaque)))
 
 
 def flatten(given: Any) -> list[Any]:
