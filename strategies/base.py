@@ -71,6 +71,7 @@ class Strategy:
 
     def setup_environment(self) -> None:
         """Called at the start of every run, before any of the user's hooks."""
+        self.communicates_in_backward, self.needs_every_rank = type(self).communicates_in_backward, False
         if self._parsed_devices is not None:
             self.accelerator.select_device(self._parsed_devices, self.local_rank)
         self.accelerator.setup_device(self.root_device)
@@ -78,13 +79,15 @@ class Strategy:
             self._copy_stream = getattr(torch, self.root_device.type).Stream()
 
     def setup_module(self, module: nn.Module) -> None:
+        """Called once for each model of a run."""
         self.accelerator.move_module(module, self.root_device)
 
     def teardown(self, module: nn.Module) -> None:
-        """Called at the end of a run that did not fail."""
+        """Called for each model at the end of a run that did not fail."""
         self.accelerator.move_module(module, torch.device("cpu"))
 
-    def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_step(self, step: Callable[..., Any], module: nn.Module | None = None) -> Callable[..., Any]:
+        """`step`, made able to use the weights of `module`, which by default is the one that a Trainer is running."""
         return step
 
     def on_exception(self, error: BaseException) -> None:
@@ -133,6 +136,9 @@ class Strategy:
     def accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
         """The tensors whose `grad` holds this rank's part of an unfinished step."""
         return parameters
+
+    def sum_over_replicas(self, tensors: list[Tensor]) -> None:
+        """Replace each tensor with its sum over the replicas. All pass dense device tensors of the same shapes."""
 
     def clip_gradients_norm(
         self,

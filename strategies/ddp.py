@@ -92,6 +92,9 @@ class DDPStrategy(Collectives):
         topology = Topology(self.global_rank, self.world_size, self.global_rank, self.world_size)
         self.communicator = self._group = Group(topology, self._membership, self._new_group("host", "gloo"))
         self._device_group = self._new_group("device", self.process_group_backend)
+        self._reducer = Reducer(self._device_group, self._bucket_bytes, self._group.waiting)
+        self._modules: list[nn.Module] = []
+        self._survey_modules()
 
     def init_process_group(self, store: "dist.Store") -> None:
         """Start torch's default process group. A vendor's strategy prepares its library here first."""
@@ -112,11 +115,14 @@ class DDPStrategy(Collectives):
     def setup_module(self, module: nn.Module) -> None:
         super().setup_module(module)
         self._take_weights_of_rank_zero(module, self._device_group)
-        self._module = module
-        self._reducer = Reducer(self._device_group, self._bucket_bytes, self._group.waiting)
-        sparse = (layer for layer in module.modules() if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)))
+        self._modules.append(module)
+        self._survey_modules()
+
+    def _survey_modules(self) -> None:
+        layers = list(nn.ModuleList(self._modules).modules())
+        sparse = (layer for layer in layers if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)))
         self._sparse = {id(layer.weight) for layer in sparse if layer.sparse}
-        self._buffer_owners = [layer for layer in module.modules() if layer._buffers and self._broadcast_buffers]
+        self._buffer_owners = [layer for layer in layers if layer._buffers and self._broadcast_buffers]
 
     def _take_weights_of_rank_zero(self, module: nn.Module, group: "dist.ProcessGroup") -> None:
         tensors = list(chain(module.parameters(), module.buffers()))
@@ -151,8 +157,9 @@ class DDPStrategy(Collectives):
                 send(batch)
 
     def teardown(self, module: nn.Module) -> None:
+        self._modules = [other for other in self._modules if other is not module]
+        self._survey_modules()
         self._reducer.close()
-        del self._reducer
         super().teardown(module)
 
     def on_exception(self, error: BaseException) -> None:
@@ -177,6 +184,12 @@ class DDPStrategy(Collectives):
         own = None if parameter.grad is None else parameter.grad.cpu() * factor
         parts = [part for part in self.communicator.gather("the sum of sparse gradients", own) if part is not None]
         parameter.grad = sum(parts[1:], parts[0]).to(parameter.device) if parts else None
+
+    def sum_over_replicas(self, tensors: list[Tensor]) -> None:
+        with torch.no_grad(), self._group.waiting("a sum over the replicas"):
+            for tensor in tensors:
+                dist.all_reduce(packed := tensor.contiguous(), group=self._device_group)
+                tensor.copy_(packed)
 
     def sync_buffers(self) -> None:
         if self._buffer_owners:

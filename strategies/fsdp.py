@@ -83,11 +83,15 @@ class FSDPStrategy(DDPStrategy):
         return None
 
     def setup_module(self, module: nn.Module) -> None:
-        self._buffer_owners = [layer for layer in module.modules() if layer._buffers and self._broadcast_buffers]
+        self._modules.append(module)
+        self._survey_modules()
         if "_fsdp_root" not in vars(module):  # It stays sharded, for the next run.
             vars(module)["_fsdp_root"] = self._shard(module)
-        self._root: Any = vars(module)["_fsdp_root"]
-        self._root.set_requires_gradient_sync(False)
+        vars(module)["_fsdp_root"].set_requires_gradient_sync(False)
+
+    @property
+    def _roots(self) -> list[Any]:
+        return [vars(module)["_fsdp_root"] for module in self._modules]
 
     def _shard(self, module: nn.Module) -> _Root:
         if any(isinstance(layer, FSDPModule) for layer in module.modules()) or any(
@@ -119,19 +123,24 @@ class FSDPStrategy(DDPStrategy):
 
     def teardown(self, module: nn.Module) -> None:
         """The shards stay on their devices: the whole model may not fit anywhere."""
+        self._modules = [other for other in self._modules if other is not module]
+        self._survey_modules()
 
-    def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(self._root.run, step)
+    def wrap_step(self, step: Callable[..., Any], module: nn.Module | None = None) -> Callable[..., Any]:
+        return partial(vars(self.lightning_module if module is None else module)["_fsdp_root"].run, step)
 
     @contextmanager
     def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
-        root = self._root
-        root.set_requires_gradient_sync(True)
+        known = {id(parameter) for parameter in parameters if parameter.grad is not None}
+        for root in self._roots:
+            root.set_requires_gradient_sync(True)
         yield
-        root.set_requires_gradient_sync(False)
-        own = [index for index, parameter in enumerate(parameters) if id(parameter) in root.reached]
+        for root in self._roots:
+            root.set_requires_gradient_sync(False)
+            known |= root.reached
+            root.reached.clear()
+        own = [index for index, parameter in enumerate(parameters) if id(parameter) in known]
         reached = set().union(*self.communicator.gather("which parameters have gradients", own))
-        root.reached.clear()
         for index, parameter in enumerate(parameters):
             if index not in reached:
                 parameter.grad = None
@@ -147,7 +156,8 @@ class FSDPStrategy(DDPStrategy):
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
-        return [self._root.whole.get(parameter, parameter) for parameter in parameters]
+        whole = {shard: each for root in self._roots for shard, each in root.whole.items()}
+        return [whole.get(parameter, parameter) for parameter in parameters]
 
 
 def _watch_gradients(unit: Any, root: _Root) -> None:

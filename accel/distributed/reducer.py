@@ -90,6 +90,9 @@ class Reducer:
     def close(self) -> None:
         for hook in self._hooks.values():
             hook.remove()
+        self._hooks.clear()
+        self._layouts.clear()
+        self._buckets = []
 
     def _arrived(self, parameter: Tensor) -> None:
         if (bucket := self._bucket_of.get(id(parameter))) is None:
