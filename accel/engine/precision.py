@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from accel import internals
 from accel.accelerators import Accelerator
 from accel.data.batches import map_tensors
 from accel.errors import MisconfigurationException, did_you_mean
@@ -50,6 +52,10 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
+def _cast_floats(data: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(data, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
 class Precision:
     """Carries out a Plan's precision on one device."""
 
@@ -65,25 +71,53 @@ class Precision:
         self.changes_forward = self._mixed or self._casts
 
     def convert_module(self, module: nn.Module) -> None:
-        if self._casts:
-            module.to(self._dtype)
-        elif self._double_substitute:
-            module._apply(self._convert)
+        if self._casts and not any(tensor.is_complex() for tensor in chain(module.parameters(), module.buffers())):
+            module.to(self._dtype)  # A module may override this. It would drop the imaginary part of a complex tensor.
+        elif self.converts_input:
+            internals.convert_tensors(module, self._convert)
 
     def convert_input(self, batch: Any) -> Any:
+        """A batch in the dtype of the weights. Mixed precisions leave it alone, since it holds targets too."""
         return map_tensors(batch, self._convert)
 
+    def convert_forward_input(self, args: Any) -> Any:
+        """A module's arguments in the dtype that it computes in, also for mixed precisions."""
+        if self._mixed:
+            args = _cast_floats(args, self._dtype)
+        return self.convert_input(args) if self.converts_input else args
+
+    def convert_output(self, output: Any) -> Any:
+        """A module's results in torch's default dtype. Call it after leaving `forward_context`, which may set that."""
+        return _cast_floats(output, torch.get_default_dtype()) if self.changes_forward else output
+
     def _convert(self, tensor: Tensor) -> Tensor:
-        if self._casts:
-            return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
-        if self._double_substitute and tensor.dtype == torch.float64:
+        if self._casts and tensor.is_floating_point():
+            return tensor.to(self._dtype)
+        # Complex tensors widen with the real ones. They never narrow to 16 bits, for which torch has few kernels.
+        if self._dtype == torch.float64 and tensor.is_complex():
+            return tensor.to(torch.complex128)
+        if self._double_substitute and tensor.dtype in (torch.float64, torch.complex128):
             dtype, reason = self._double_substitute
-            self._announce(Change("tensors", "float64", str(dtype).removeprefix("torch."), reason))
+            dtype = torch.complex64 if tensor.is_complex() else dtype
+            self._announce(Change("tensors", *(str(d).removeprefix("torch.") for d in (tensor.dtype, dtype)), reason))
             return tensor.to(dtype)
         return tensor
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        return self._accelerator.autocast(self._device, self._dtype) if self._mixed else self.init_context()
+        """A new context for each forward call. They may be nested."""
+        return self._autocast() if self._mixed else self.init_context()
+
+    @contextmanager
+    def _autocast(self) -> Iterator[None]:
+        # Autocast's cache keeps the first cast of each weight until the block ends. That cast misses later changes to
+        # the weight, and on torch 2.9 it passes no gradient if it was made under `no_grad`.
+        with self._accelerator.autocast(self._device, self._dtype):
+            was_enabled = torch.is_autocast_cache_enabled()
+            torch.set_autocast_cache_enabled(False)
+            try:
+                yield
+            finally:
+                torch.set_autocast_cache_enabled(was_enabled)
 
     def init_context(self) -> AbstractContextManager[Any]:
         """Makes new floating-point tensors in the dtype that the weights have."""
@@ -94,4 +128,4 @@ class Precision:
         """For a backward pass or an optimizer step that the user's step calls."""
         with torch.autocast(self._device.type, enabled=False) if self._mixed else nullcontext():
             yield
-        torch.clear_autocast_cache()  # It holds casts of the weights from before the step.
+        torch.clear_autocast_cache()  # An autocast block of the user's may hold casts of the weights before the step.
