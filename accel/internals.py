@@ -54,7 +54,7 @@ def uncompiled(model: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     """
     if not any(kind.__name__ == "OptimizedModule" for kind in type(model).__mro__):
         return model, None
-    (original,) = child_modules(model).values()
+    (original,) = nn.Module.children(model)
     if (compiler := getattr(model, "dynamo_ctx", None)) is None:
         notice("This torch does not tell which options torch.compile got, so the steps are compiled with its defaults.")
     return original, compiler or torch.compile
@@ -171,7 +171,6 @@ def track_steps(optimizer: Any) -> None:
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:
-    """The schedulers inside a SequentialLR, a ChainedScheduler or the like, found by type under any attribute."""
-    values = getattr(scheduler, "__dict__", {}).values()
-    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
-    return [item for item in items if isinstance(item, torch.optim.lr_scheduler.LRScheduler)]
+    """The schedulers that a SequentialLR or a ChainedScheduler holds, found by type in any list or tuple."""
+    lists = (value for value in getattr(scheduler, "__dict__", {}).values() if isinstance(value, list | tuple))
+    return [item for items in lists for item in items if isinstance(item, torch.optim.lr_scheduler.LRScheduler)]

@@ -6,16 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from accel.checkpoint.atomic import local_path
 from accel.errors import MisconfigurationException
 from accel.notices import notice
-
-if TYPE_CHECKING:
-    from accel.trainer.trainer import Trainer
 
 __all__ = ["Profiler", "PyTorchProfiler", "SimpleProfiler"]
 
@@ -26,10 +23,10 @@ class Profiler:
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
         self.dirpath = local_path(dirpath) if dirpath else None
         self.filename = filename
-        self._trainer: Trainer | None = None
+        self._trainer: Any = None
         self._stage = ""
 
-    def setup(self, trainer: "Trainer", stage: str) -> None:
+    def setup(self, trainer: Any, stage: str) -> None:
         self._trainer, self._stage = trainer, stage
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
@@ -51,7 +48,6 @@ class Profiler:
         self._trainer = None
 
     def _path(self, name: str, suffix: str) -> Path:
-        assert self._trainer is not None
         folder = Path(self.dirpath or self._trainer.log_dir or self._trainer.default_root_dir)
         folder.mkdir(parents=True, exist_ok=True)
         rank = f"-{self._trainer.global_rank}" if self._trainer.world_size > 1 else ""
@@ -74,7 +70,7 @@ class SimpleProfiler(Profiler):
         self._open = ["other"]
         self._since: float | None = None
 
-    def setup(self, trainer: "Trainer", stage: str) -> None:
+    def setup(self, trainer: Any, stage: str) -> None:
         super().setup(trainer, stage)
         self._reset()
 
@@ -82,15 +78,16 @@ class SimpleProfiler(Profiler):
     def profile(self, action_name: str) -> Iterator[None]:
         if self._stage == "fit" and self._trainer and not self._trainer.training:
             action_name = f"{action_name} (validation)"
-        self._charge()
+        self._add_elapsed()
         self._open.append(action_name)
         try:
             yield
         finally:
-            self._charge()
+            self._add_elapsed()
             self._calls[self._open.pop()] += 1
 
-    def _charge(self) -> None:
+    def _add_elapsed(self) -> None:
+        """Add the time since the last call to the innermost open action."""
         if self._trainer:
             self._trainer.accelerator.synchronize(self._trainer.strategy.root_device)
         now = time.perf_counter()
@@ -141,7 +138,7 @@ class PyTorchProfiler(Profiler):
         self._report: list[str] = []
         self._has_device = False
 
-    def setup(self, trainer: "Trainer", stage: str) -> None:
+    def setup(self, trainer: Any, stage: str) -> None:
         super().setup(trainer, stage)
         self._report = []
 
@@ -163,7 +160,7 @@ class PyTorchProfiler(Profiler):
             profile.stop()
         super().teardown()
 
-    def _start(self, trainer: "Trainer") -> None:
+    def _start(self, trainer: Any) -> None:
         host = torch.profiler.ProfilerActivity.CPU
         device = trainer.accelerator.profiler_activity(trainer.strategy.root_device)
         self._has_device = device not in (None, host)
@@ -186,7 +183,7 @@ class PyTorchProfiler(Profiler):
             self._report.append(f"The trace is in {path}. Open it at ui.perfetto.dev.")
 
 
-def _is_long(trainer: "Trainer") -> bool:
+def _is_long(trainer: Any) -> bool:
     """Whether the run outlasts the batches that the profiler skips."""
     if trainer.state.fn == "fit":
         epochs = most - trainer.current_epoch if (most := trainer.max_epochs or 0) > 0 else float("inf")

@@ -21,7 +21,8 @@ class Accelerator(ABC):
     compile_backend = "inductor"
     pins_memory = False
     """Whether batches are worth copying from pinned memory, on a stream of their own."""
-    _name = ""
+    registered_name = ""
+    """Set by `register`. Read it through `name()`."""
 
     @abstractmethod
     def setup_device(self, device: torch.device) -> None:
@@ -54,7 +55,7 @@ class Accelerator(ABC):
     @classmethod
     def name(cls) -> str:
         """The name that this class, or the nearest class it extends, was registered under."""
-        return cls._name or cls.__name__.removesuffix("Accelerator").lower() or "accelerator"
+        return cls.registered_name or cls.__name__.removesuffix("Accelerator").lower() or "accelerator"
 
     @classmethod
     def unavailable_reason(cls) -> str:

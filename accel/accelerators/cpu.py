@@ -16,7 +16,7 @@ from accel.accelerators.torch_device import check_device_type
 
 
 class CPUAccelerator(Accelerator):
-    _name = "cpu"
+    registered_name = "cpu"
     priority = 0
 
     def setup_device(self, device: torch.device) -> None:

@@ -11,7 +11,7 @@ _VOLTA, _AMPERE = 7, 8  # The first generations with tensor cores, and with bflo
 
 
 class CUDAAccelerator(TorchAccelerator):
-    _name = device_type = "cuda"
+    registered_name = device_type = "cuda"
     priority = 30
     pins_memory = True
 

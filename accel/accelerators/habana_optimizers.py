@@ -34,9 +34,9 @@ def substitute(stock: Optimizer) -> Optimizer | None:
         if _takes_group(group) and (taken := [p for p in group["params"] if _takes_parameter(stock, p)]):
             # By name: the bridge's defaults and its order of arguments are not torch's.
             fused = _stand_in(name)(taken, **{key: group[key] for key in hyperparameters})
-            # The groups, the state, the defaults and the hooks. A scheduler's wrapper of `step` is for the old class.
+            # Share the groups, state, defaults and hooks. Not a scheduler's wrapper of `step`: it calls the old class.
             vars(fused).update({key: value for key, value in vars(stock).items() if key != "step"})
-            fused._stock = stock
+            fused.stock = stock
             fused.register_load_state_dict_post_hook(partial(_share_again, [stock, fused]))
             return fused
     return None
@@ -73,11 +73,11 @@ def _stand_in(name: str) -> type:
         cohorts, rest = _sort_by_kernel(self)
         if cohorts:
             _step_groups(base, self, cohorts)
-        for cohort in cohorts if isinstance(self._stock, AdamW) else ():
+        for cohort in cohorts if isinstance(self.stock, AdamW) else ():
             for parameter in cohort["params"]:  # Habana's class has counted the step in the cohort.
                 self.state[parameter]["step"] = torch.tensor(float(cohort["step"]), device="cpu")
         if rest:
-            _step_groups(type(self._stock), self._stock, rest)
+            _step_groups(type(self.stock), self.stock, rest)
         return loss
 
     return type(name, (base,), {"step": step, "__module__": __name__})
@@ -92,7 +92,7 @@ def _sort_by_kernel(optimizer: Any) -> tuple[list[dict[str, Any]], list[dict[str
         for parameter in group["params"]:
             if parameter.grad is None:
                 continue
-            if takes_group and _takes_parameter(optimizer._stock, parameter):
+            if takes_group and _takes_parameter(optimizer.stock, parameter):
                 state = optimizer.state.get(parameter, {})
                 if state.get("momentum_buffer", True) is None:  # How older torch releases saved "not started".
                     del state["momentum_buffer"]

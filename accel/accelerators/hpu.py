@@ -16,7 +16,7 @@ _BRIDGE = "habana_frameworks.torch"
 
 
 class HPUAccelerator(TorchAccelerator):
-    _name = device_type = "hpu"
+    registered_name = device_type = "hpu"
     priority = 40
     distributed_strategy = "hccl"
     supports_inference_mode = False

@@ -10,7 +10,7 @@ from accel.accelerators.torch_device import TorchAccelerator
 
 
 class MPSAccelerator(TorchAccelerator):
-    _name = device_type = "mps"
+    registered_name = device_type = "mps"
     priority = 10
     distributed_strategy = None
     supports_fsdp = False

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from accel import internals
 from accel.accelerators.base import Accelerator
 from accel.accelerators.cpu import CPUAccelerator
 from accel.accelerators.cuda import CUDAAccelerator
@@ -68,8 +69,8 @@ def register(name: str, cls: Any = None, *, override: bool = False) -> Any:
             f"The accelerator name {name!r} belongs to {_registered[name].__name__}."
             " Choose another, or pass override=True to replace it."
         )
-    if "_name" not in vars(cls):
-        cls._name = name
+    if "registered_name" not in vars(cls):
+        cls.registered_name = name
     _registered[name] = cls
     _broken_plugins.pop(name, None)
     return cls
@@ -85,7 +86,7 @@ def lookup(name: str) -> type[Accelerator]:
     key = name.strip().lower()
     if key in _ALIASES:
         return _best([_registered[kind] for kind in _ALIASES[key]]) or _registered[_ALIASES[key][0]]
-    if found := _registered.get(key) or _classes().get(key):  # Known names do not pay for the search for plug-ins.
+    if found := _registered.get(key) or _classes().get(key):  # Plug-ins are loaded only for an unknown name.
         return found
     if key in _broken_plugins:
         raise MisconfigurationException(f"The accelerator {key!r} is not available. {_broken_plugins[key]}")
@@ -185,7 +186,7 @@ def _explain(error: Exception) -> str:
 def _classes() -> dict[str, type[Accelerator]]:
     _start_simulation()
     _load_plugins()
-    backend = torch._C._get_privateuse1_backend_name()  # Asked each time: importing a vendor's package renames it.
+    backend = internals.custom_backend_name()  # Asked each time: importing a vendor's package renames it.
     claimed = backend in _registered or any(getattr(cls, "device_type", "") == backend for cls in _registered.values())
     if claimed or not hasattr(torch, backend):
         return dict(_registered)
@@ -201,7 +202,7 @@ def _start_simulation() -> None:
     if os.environ.get("ACCEL_SIMULATE") and "simulation" not in _started:
         from accel.simulation import simulate_from_environment
 
-        _started.add("simulation")  # First, because simulation uses the registry.
+        _started.add("simulation")  # Before the call, which comes back here through the registry.
         try:
             simulate_from_environment()
         except BaseException:

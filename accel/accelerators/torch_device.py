@@ -22,7 +22,7 @@ class TorchAccelerator(Accelerator):
 
     @classmethod
     def name(cls) -> str:
-        return cls._name or cls.device_type
+        return cls.registered_name or cls.device_type
 
     def setup_device(self, device: torch.device) -> None:
         check_device_type(device, self.device_type)

@@ -33,7 +33,7 @@ class _Priority:
 class XLAAccelerator(Accelerator):
     """The devices of the runtime that `PJRT_DEVICE` names; without it, this machine's TPUs."""
 
-    _name = "xla"
+    registered_name = "xla"
     priority = _Priority()
     distributed_strategy = "xla"
     supports_fsdp = False

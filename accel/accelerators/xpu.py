@@ -10,7 +10,7 @@ from accel.errors import MisconfigurationException
 
 
 class XPUAccelerator(TorchAccelerator):
-    _name = device_type = "xpu"
+    registered_name = device_type = "xpu"
     priority = 20
     distributed_strategy = "ccl"
     pins_memory = True

@@ -1,20 +1,23 @@
 """Faster forms of the stock optimizers, used only where they compute the same thing."""
 
-from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from accel import internals
 from accel.accelerators import Accelerator
+from accel.errors import MisconfigurationException
 from accel.notices import Change, notice
 
 # These say how a step is computed, not what it computes, so they belong to the run and not to its checkpoint.
-_IMPLEMENTATION_KEYS = ("fused", "foreach", "capturable")
-_GUARD = "_accel_guard"
+IMPLEMENTATION_KEYS = ("fused", "foreach", "capturable")
+_GUARD = "accel_guard"
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -24,59 +27,67 @@ def fuse(
     """The optimizer to step in place of this one, and what changed. Its schedulers follow it."""
     name = type(optimizer).__name__
     if any(group.get(key) is not None for group in optimizer.param_groups for key in ("fused", "foreach")):
+        if isinstance(optimizer, Adam) and optimizer.defaults.get("fused") and _GUARD not in vars(optimizer):
+            _Guard(optimizer, device, may_unfuse=False)  # The user's own fused=True runs the same kernel.
         return optimizer, None
-    substitute = accelerator.substitute_optimizer(optimizer)
+    # A substitute has a `step` of its own, so it would bypass a patch.
+    substitute = None if _is_patched(optimizer) else accelerator.substitute_optimizer(optimizer)
     if substitute is not None and substitute is not optimizer:
         _rebind(schedulers, optimizer, substitute)
         reason = f"the vendor's own kernel for {accelerator.name()}; fused_optimizers=False keeps yours"
         return substitute, Change("optimizer", name, type(substitute).__name__, reason)
-    # Not subclasses, which may step in their own way. Not SGD, whose fused CPU kernel loses updates.
+    # A subclass may step in its own way, and SGD's fused CPU kernel loses updates, so neither is fused.
     if type(optimizer) not in (Adam, AdamW) or not accelerator.fuses_adam(device):
+        return optimizer, None
+    if internals.fused_adam_kernels() is None:
         return optimizer, None
     safe = [group for group in optimizer.param_groups if _obstacle(group, device) is None]
     if not safe:
         return optimizer, None
     for settings in (optimizer.defaults, *safe):
         settings["fused"] = True
-    guard = vars(optimizer)[_GUARD] = _Guard(device)
-    optimizer.register_step_pre_hook(guard.before_step)
-    optimizer.register_load_state_dict_post_hook(guard.forget)
+    _Guard(optimizer, device, may_unfuse=True)
     reason = "one kernel for all parameters is faster; fused_optimizers=False keeps yours"
     return optimizer, Change("optimizer", name, f"{name}(fused=True)", reason)
 
 
 def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
     """`optimizer.step(**options)`. For a small model, torch's Python costs more than the fused kernel in it."""
-    guard = vars(optimizer).get(_GUARD)
-    if guard is None or options or _is_watched(optimizer):
+    guard, kernels = vars(optimizer).get(_GUARD), internals.fused_adam_kernels()
+    if guard is None or kernels is None or options or not guard.may_skip_step(optimizer):
         return optimizer.step(**options)
     guard.check(optimizer)
     calls = [_kernel_arguments(group, optimizer.state) for group in optimizer.param_groups]
     if not all(calls):
         return optimizer.step()
+    add, adam, adamw = kernels
     with torch.no_grad():
         for group, tensors in zip(optimizer.param_groups, calls, strict=True):
-            torch._foreach_add_(tensors[-1], 1)
-            kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            add(tensors[-1], 1)
+            kernel = adamw if group["decoupled_weight_decay"] else adam
             settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
             kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
-    vars(optimizer)["_opt_called"] = True  # A scheduler's wrapper around `step` notes this.
+    internals.mark_stepped(optimizer)
     return None
 
 
-def _is_watched(optimizer: Optimizer) -> bool:
-    """Whether a hook, a patch or a profiler expects `step` to be called."""
-    patch = vars(optimizer).get("step")
-    patched_in = getattr(getattr(patch, "__code__", None), "co_filename", "")
-    return bool(
-        len(optimizer._optimizer_step_pre_hooks) > 1
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or (patch is not None and not patched_in.endswith("lr_scheduler.py"))
-        or not hasattr(type(optimizer).step, "hooked")
-        or torch.autograd._profiler_enabled()
-    )
+def _step_function(optimizer: Optimizer) -> Any:
+    method: Any = optimizer.step
+    return method.__func__ if type(method) is MethodType and method.__self__ is optimizer else method
+
+
+def _is_patched(optimizer: Optimizer) -> bool:
+    """Whether one of torch's optimizers has a `step` that is, or is wrapped in, code from outside torch.
+
+    It goes by each function's source file, because `functools.wraps` gives a patch the name and marks of the original.
+    """
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    folders = [Path(torch.__file__).parent / name for name in ("optim", "utils")]  # `no_grad`'s wrapper is in utils.
+    function = _step_function(optimizer)
+    while type(function) is FunctionType and Path(function.__code__.co_filename).parent in folders:
+        function = getattr(function, "__wrapped__", None)
+    return function is not None
 
 
 def _kernel_arguments(group: dict[str, Any], state: dict[Tensor, Any]) -> list[list[Tensor]]:
@@ -108,14 +119,30 @@ def portable_state(optimizer: Optimizer) -> dict[str, Any]:
 def load_portable_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Load a state saved on any device, fused or not. The optimizer stays as fused as it was."""
     state = _unfused(state)
-    # Unequal lengths are left for torch to report.
+    # `load_state_dict` reports a different number of groups.
     for saved, live in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False):
-        saved.update({key: live[key] for key in _IMPLEMENTATION_KEYS if key in live})
+        saved.update({key: live[key] for key in IMPLEMENTATION_KEYS if key in live})
     optimizer.load_state_dict(state)
+    _restore_dtypes(optimizer, state)
     for group in optimizer.param_groups:
         if group.get("fused"):
             for parameter in group["params"]:
                 _align_state(optimizer, parameter)
+
+
+def _restore_dtypes(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """torch casts all state to its parameter's dtype, which rounds counters and scalars such as NAdam's product."""
+    if "param_groups" not in state or "state" not in state:
+        return
+    for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=False):
+        for index, parameter in zip(saved["params"], live["params"], strict=False):
+            entry = optimizer.state.get(parameter)
+            for key, loaded in entry.items() if isinstance(entry, dict) else ():
+                value = state["state"].get(index, {}).get(key)
+                if key == "step" or not (isinstance(value, Tensor) and isinstance(loaded, Tensor)):
+                    continue
+                if value.dim() == 0 < parameter.dim() or not (value.is_floating_point() or value.is_complex()):
+                    entry[key] = value.to(loaded.device)
 
 
 def _unfused(state: dict[str, Any]) -> dict[str, Any]:
@@ -132,59 +159,93 @@ def _unfused(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Guard:
-    """Keeps fused Adam right at each step.
+    """Attaches itself to a fused Adam, and checks its tensors before each step.
 
-    The kernel walks the memory of a parameter, its gradient and its moments side by side without looking at
-    their strides. Gradients change at every step, and groups can be added, so one look at the start is not enough.
+    The kernel walks the memory of a parameter, its gradient and its moments side by side without looking at their
+    shapes or strides. Any of them can be replaced between steps, so one look at the start is not enough.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._checked_strides: dict[int, tuple[int, ...]] = {}
+    def __init__(self, optimizer: Optimizer, device: torch.device, may_unfuse: bool) -> None:
+        self._device, self._may_unfuse = device, may_unfuse
+        self._layouts: dict[int, tuple[Any, ...]] = {}  # By a parameter's id: what was found fit for the kernel.
+        self._stock_step: Any = None
+        vars(optimizer)[_GUARD] = self
+        optimizer.register_step_pre_hook(self._before_step)
 
-    def forget(self, optimizer: Optimizer) -> None:
-        self._checked_strides.clear()
+    def may_skip_step(self, optimizer: Optimizer) -> bool:
+        """Whether no patch, no profiler and no hook but this guard's expects `optimizer.step` to be called."""
+        if not self._may_unfuse or internals.step_observers(optimizer) != 1:
+            return False
+        function = _step_function(optimizer)
+        if function is not self._stock_step and type(optimizer) in (Adam, AdamW) and not _is_patched(optimizer):
+            self._stock_step = function
+        return function is self._stock_step
 
-    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
+        if closure is None and (type(optimizer) not in (Adam, AdamW) or internals.step_observers(optimizer) == 1):
             return self.check(optimizer)
 
-        def checked_closure() -> Any:  # The gradients exist only once the closure has run.
-            loss = closure()
+        # A closure makes the gradients, and a later hook may edit the state. Adam calls this after both.
+        def checked_closure() -> Any:
+            loss = closure() if closure else None
             self.check(optimizer)
             return loss
 
-        return (optimizer, checked_closure), {}
+        if len(args) > 1:
+            return (optimizer, checked_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": checked_closure}
 
     def check(self, optimizer: Optimizer) -> None:
-        checked = self._checked_strides
         for group in optimizer.param_groups:
-            if group["fused"]:
-                unusual = [
-                    parameter
-                    for parameter in group["params"]
-                    if (grad := parameter.grad) is not None
-                    and not checked.get(id(parameter)) == parameter.stride() == grad.stride()
-                ]
-                if unusual:
-                    self._repair(optimizer, group, unusual)
+            if group["fused"] and (unusual := self._unusual(group, optimizer.state)):
+                _check_shapes(optimizer, group)
+                self._repair(optimizer, group, unusual)
+
+    def _unusual(self, group: dict[str, Any], state: dict[Tensor, Any]) -> list[Tensor]:
+        """The parameters that are new or changed, or whose gradient or moments are laid out in another way."""
+        found = []
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is None:
+                continue
+            layout, moments = self._layouts.get(id(parameter)), state.get(parameter, {})
+            for tensor in (parameter, gradient, *map(moments.get, _MOMENTS)):
+                if tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype) != layout:
+                    found.append(parameter)
+                    break
+        return found
 
     def _repair(self, optimizer: Optimizer, group: dict[str, Any], parameters: list[Any]) -> None:
-        changed = [p for p in parameters if self._checked_strides.get(id(p)) != p.stride()]
-        if changed and (reason := _obstacle(group, self._device)):
+        layouts = {id(p): (p.shape, p.stride(), p.dtype) for p in parameters}
+        changed = not layouts.items() <= self._layouts.items()
+        if changed and self._may_unfuse and (reason := _obstacle(group, self._device)):
             group["fused"] = None
             for state in (optimizer.state.get(parameter) for parameter in group["params"]):
                 if state and not group["capturable"]:
                     state["step"] = state["step"].cpu()
             notice(f"{type(optimizer).__name__} runs one parameter group unfused: {reason}.")
             return
-        for parameter in changed:
-            _align_state(optimizer, parameter)
-            self._checked_strides[id(parameter)] = parameter.stride()
+        self._layouts.update(layouts)
         for parameter in parameters:
+            _align_state(optimizer, parameter)
             if not parameter.grad.is_sparse:  # Adam refuses those itself, fused or not.
                 parameter.grad = _laid_out_like(parameter, parameter.grad)
+
+
+def _check_shapes(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    for index, parameter in enumerate(group["params"]):
+        if parameter.grad is None:
+            continue
+        moments = optimizer.state.get(parameter, {})
+        for key, tensor in {"gradient": parameter.grad, **{key: moments.get(key) for key in _MOMENTS}}.items():
+            if tensor is not None and tensor.shape != parameter.shape:
+                number = [each is group for each in optimizer.param_groups].index(True)
+                raise MisconfigurationException(
+                    f"Parameter {index} of {type(optimizer).__name__}'s group {number} has the shape "
+                    f"{tuple(parameter.shape)}, but its {key} has {tuple(tensor.shape)}. Load a state only into "
+                    "parameters in the order that it was saved in. After resizing a parameter, set its `grad` to None, "
+                    "and resize or delete `optimizer.state[parameter]`."
+                )
 
 
 def _obstacle(group: dict[str, Any], device: torch.device) -> str | None:
@@ -235,19 +296,5 @@ def _rebind(schedulers: list[Any], old: Optimizer, new: Optimizer) -> None:
     for scheduler in schedulers:
         if getattr(scheduler, "optimizer", None) is old:
             scheduler.optimizer = new
-            _track_steps(new)
-        _rebind(getattr(scheduler, "_schedulers", []), old, new)  # SequentialLR and ChainedScheduler.
-
-
-def _track_steps(optimizer: Any) -> None:
-    """Do what a scheduler's constructor does to its optimizer. Without it, the scheduler warns of a wrong order."""
-    step: Callable[..., Any] = optimizer.step
-    if hasattr(step, "_wrapped_by_lr_sched"):
-        return
-
-    def tracked_step(*args: Any, **kwargs: Any) -> Any:
-        optimizer._opt_called = True
-        return step(*args, **kwargs)
-
-    tracked_step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    optimizer.step = tracked_step
+            internals.track_steps(new)
+        _rebind(internals.inner_schedulers(scheduler), old, new)

@@ -1,6 +1,9 @@
-"""Fused optimizers against the unfused ones. `tests/test_fusion_in_trainer.py` does the same through the Trainer."""
+"""Fused optimizers against the unfused ones. `test_fusion_in_trainer.py` does the same through the Trainer."""
 
 import copy
+import functools
+import inspect
+import types
 import warnings
 
 import pytest
@@ -8,7 +11,9 @@ import torch
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 from accel.accelerators import CPUAccelerator
+from accel.engine import fusion
 from accel.engine.fusion import fuse, load_portable_state, portable_state
+from accel.errors import MisconfigurationException
 
 CPU = torch.device("cpu")
 
@@ -255,3 +260,140 @@ def test_schedulers_follow_a_vendors_optimizer():
     assert rates == pytest.approx([0.5, 0.5, 1.0, 0.1])
     assert change.used == "OwnAdam"
     assert schedulers[1].optimizer is other
+
+
+def backward(optimizer):
+    optimizer.zero_grad()
+    sum(parameter.square().sum() for parameter in optimizer.param_groups[0]["params"]).backward()
+
+
+def shrink_a_moment(optimizer, *_):
+    next(iter(optimizer.state.values()))["exp_avg_sq"].data = torch.ones(2, 6, dtype=torch.float64)
+
+
+def grow_the_parameter(optimizer):
+    optimizer.param_groups[0]["params"][0].data = torch.ones(9, 6, dtype=torch.float64)  # The strides stay.
+
+
+WRONG_SHAPES = {
+    "load_state_dict": lambda optimizer: optimizer.load_state_dict(
+        stepped(AdamW([weight(2, 6)], fused=True)).state_dict()
+    ),
+    "parameter": grow_the_parameter,
+    "moment": shrink_a_moment,
+    "later hook": lambda optimizer: optimizer.register_step_pre_hook(shrink_a_moment),
+}
+
+
+@pytest.mark.parametrize("case", WRONG_SHAPES)
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("take_step", ["own", "fusion"])
+def test_the_kernel_never_sees_a_moment_of_another_shape(case, options, take_step):
+    parameter = torch.nn.Parameter(weight(4, 6))
+    optimizer = stepped(fused(AdamW([parameter], **options)))
+    WRONG_SHAPES[case](optimizer)
+    backward(optimizer)
+    before = parameter.clone()
+    with pytest.raises(MisconfigurationException, match=r"Parameter 0 of AdamW's group 0 .* its exp_avg"):
+        fusion.step(optimizer, {}) if take_step == "fusion" else optimizer.step()
+    assert torch.equal(parameter, before)
+
+
+def test_a_parameter_resized_with_its_state_trains_on():
+    def story(prepare):
+        optimizer = stepped(prepare(AdamW([weight(4, 6)], lr=0.1)))
+        grow_the_parameter(optimizer)
+        optimizer.state.clear()
+        return stepped(optimizer)
+
+    assert compare(story) == [True]
+
+
+def test_a_moment_replaced_by_one_with_other_strides():
+    def story(prepare):
+        optimizer = stepped(prepare(AdamW([weight(4, 6)], lr=0.1)))
+        (state,) = optimizer.state.values()
+        state["exp_avg"] = state["exp_avg"].t().contiguous().t()
+        return stepped(optimizer)
+
+    assert compare(story) == [True]
+
+
+def test_moments_of_another_dtype_are_refused_as_the_stock_optimizer_does():
+    parameter = torch.nn.Parameter(weight(64, dtype=torch.float32))
+    optimizer = stepped(fused(AdamW([parameter])))
+    parameter.data = parameter.data.double()
+    backward(optimizer)
+    with pytest.raises(RuntimeError, match=r"(?i)float"):
+        fusion.step(optimizer, {})
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "instance scheduler fuse",
+        "scheduler instance fuse",
+        "scheduler fuse step instance",
+        "class fuse",
+        "class scheduler fuse",
+        "fuse step class",
+        "fuse step base",
+        "base scheduler fuse",
+    ],
+)
+def test_a_patched_step_is_called(order, monkeypatch):
+    Adam([weight(1)])  # torch wraps a class's `step` when it first builds one.
+    if "step" in vars(AdamW):
+        monkeypatch.delattr(AdamW, "step")
+    optimizer, calls = AdamW([torch.nn.Parameter(weight(3))]), []
+
+    def counted(original):
+        @functools.wraps(original)
+        def patch(*args, **kwargs):
+            calls.append(None)
+            return original(*args, **kwargs)
+
+        return patch
+
+    def patch_instance():
+        own = vars(optimizer).get("step")
+        optimizer.step = counted(own) if own else types.MethodType(counted(AdamW.step), optimizer)
+
+    def take_steps():
+        for _ in range(3):
+            backward(optimizer)
+            fusion.step(optimizer, {})
+
+    actions = {
+        "instance": patch_instance,
+        "class": lambda: monkeypatch.setattr(AdamW, "step", counted(AdamW.step)),
+        "base": lambda: monkeypatch.setattr(Adam, "step", counted(Adam.step)),
+        "scheduler": lambda: lr_scheduler.StepLR(optimizer, 1),
+        "fuse": lambda: fused(optimizer),
+        "step": take_steps,
+    }
+    for action in [*order.split(), "step"]:
+        actions[action]()
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_an_unwatched_step_goes_straight_to_the_kernel(scheduled, monkeypatch):
+    optimizer = AdamW([torch.nn.Parameter(weight(3))])
+    if scheduled:
+        lr_scheduler.StepLR(optimizer, 1)
+    stepped(fused(optimizer), times=1)
+    monkeypatch.setitem(inspect.unwrap(Adam.step).__globals__, "adam", None)  # What torch's `step` calls.
+    fusion.step(optimizer, {})
+    assert [state["step"] for state in optimizer.state.values()] == [2]
+
+
+def test_a_vendors_optimizer_does_not_replace_a_patched_one():
+    class Vendor(CPUAccelerator):
+        def substitute_optimizer(self, optimizer):
+            return OwnAdam(optimizer.param_groups)
+
+    optimizer = SGD([weight(2)])
+    assert type(fuse(optimizer, [], Vendor(), CPU)[0]) is OwnAdam
+    optimizer.step = functools.partial(optimizer.step)
+    assert fuse(optimizer, [], Vendor(), CPU) == (optimizer, None)
