@@ -1,6 +1,7 @@
 """The exceptions that accel raises. This file imports no torch."""
 
 import difflib
+import os
 from collections.abc import Iterable
 
 
@@ -20,6 +21,15 @@ def on_all_ranks(error: Exception) -> Exception:
     """Mark an error that every rank raises at the same point, so that the program may catch it and go on."""
     error.on_all_ranks = True  # type: ignore[attr-defined]
     return error
+
+
+def refuse_nul(path: str | os.PathLike[str]) -> None:
+    """Python's own error for this names no path, and some of its functions just answer False."""
+    if "\0" in os.fspath(path):
+        raise MisconfigurationException(
+            f"The path {os.fspath(path)!r} has a NUL character, which no file name can hold. "
+            "If a backslash was meant, double it or write `/`."
+        )
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

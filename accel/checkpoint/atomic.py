@@ -1,19 +1,22 @@
 """Replacing a file so that a kill or a full disk at any moment leaves either the old one or the new one."""
 
 import os
+import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, refuse_nul
 
 _ABANDONED_AFTER_SECONDS = 3600
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """Refuses a URL, which would otherwise become a local folder called `s3:`."""
+    refuse_nul(path)
     if "://" in os.fspath(path):
         raise MisconfigurationException(
             f"{os.fspath(path)!r} is a URL, and accel reads and writes only local paths. Mount or copy the storage."
@@ -45,11 +48,15 @@ def replacing(path: Path, mode: str = "wb", *, durable: bool = True, **options: 
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Deletes what killed writers left. A recent file may be another process's work in progress."""
+    """Deletes the files and folders that killed writers left. A recent one may be another process's work."""
     for leftover in folder.glob(".accel-*.tmp"):
+        if not re.fullmatch(r"\.accel-[0-9a-f]{12}\.tmp", leftover.name):
+            continue
         with suppress(OSError):
-            if time.time() - leftover.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                leftover.unlink()
+            is_folder = leftover.is_dir() and not leftover.is_symlink()
+            entries = [leftover, *(leftover.iterdir() if is_folder else ())]
+            if time.time() - max(entry.lstat().st_mtime for entry in entries) > _ABANDONED_AFTER_SECONDS:
+                (shutil.rmtree if is_folder else os.unlink)(leftover)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,23 +11,33 @@ from typing import Any
 
 import torch
 
+from accel.checkpoint import archive, folders
 from accel.checkpoint.atomic import local_path, remove_abandoned, replacing, temporary_beside
 from accel.checkpoint.lightning import harmless_globals
 from accel.checkpoint.portable import decode, encode
 from accel.errors import CheckpointError
 from accel.notices import notice, warn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = "accel_format_version"
 NOTES_KEY = "accel_types"
-SHARDED_META = "meta.ckpt"
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a"
+_WAY_OUT = "Copy it again, or use an earlier one."
+_TRAINING_KEYS = {"state_dict", "optimizer_states"}
 
 
-class _NotWhole(CheckpointError):
-    """The file is truncated, damaged or foreign: no argument and no release of accel can read it."""
+class _Foreign(CheckpointError):
+    """The file is not a checkpoint."""
+
+
+class _Damaged(CheckpointError):
+    """The file is truncated, or its bytes have changed."""
+
+
+class _Pickled(CheckpointError):
+    """The file is whole, but opens only with `weights_only=False`."""
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
@@ -40,8 +49,8 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(path.parent)
-        with replacing(path) as file:
-            torch.save(plain, file)
+        with replacing(path) as file, archive.computing_checksums():
+            torch.save(plain, file, pickle_protocol=archive.PICKLE_PROTOCOL)
     except (OSError, RuntimeError) as error:
         # torch's zip writer hides a full disk behind an error of its own.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -60,14 +69,30 @@ def read_checkpoint(path: str | os.PathLike[str], *, weights_only: bool = True) 
         raise CheckpointError(f"Could not rebuild the values in {path}: {type(error).__name__}: {error}") from error
 
 
-def newest_checkpoint(root: str | os.PathLike[str]) -> Path | None:
-    """The last-written checkpoint under `root` that training can go on from. Says which newer ones it passes over."""
-    found = sorted(((path.stat().st_mtime_ns, path) for path in _checkpoints(local_path(root))), reverse=True)
+def newest_checkpoint(*roots: str | os.PathLike[str]) -> Path | None:
+    """The last-written checkpoint under `roots` that training can go on from. Says which newer ones it passes over.
+
+    None means that training has not saved any. If it has, and all are damaged, this raises.
+    """
+    paths = {os.path.abspath(path): path for root in roots for path in _checkpoints(local_path(root))}
+    found = sorted(((_written(path), path) for path in paths.values()), reverse=True)
+    damaged: list[_Damaged] = []
     for _, same_time in groupby(found, key=lambda entry: entry[0]):
-        # Clocks are coarse on some file systems, so the step settles a tie.
-        steps = {path: step for _, path in same_time if (step := _resumable_step(path)) is not None}
-        if steps:
+        steps = {}
+        for _, path in same_time:
+            try:
+                steps[path] = _resumable_step(path)
+            except (_Foreign, _Damaged) as error:
+                notice(f"Passing over a file: {error}")
+                if isinstance(error, _Damaged) and _may_hold_training(path):
+                    damaged.append(error)
+        if steps:  # Clocks are coarse on some file systems, so the step settles a tie.
             return max(steps, key=steps.__getitem__)
+    if damaged:
+        raise CheckpointError(
+            f"Every checkpoint that training could go on from is damaged ({len(damaged)} found). The newest: "
+            f"{damaged[0]} To start afresh, move them away or leave out `ckpt_path`."
+        )
     return None
 
 
@@ -75,8 +100,7 @@ def remove_checkpoint(path: str | os.PathLike[str]) -> None:
     path = local_path(path)
     try:
         if path.is_dir() and not path.is_symlink():
-            # Renamed first, so that a kill cannot leave half the shards under a checkpoint's name.
-            shutil.rmtree(path.rename(temporary_beside(path)))
+            folders.remove_folder(path)
         else:
             path.unlink(missing_ok=True)
     except OSError as error:
@@ -85,7 +109,7 @@ def remove_checkpoint(path: str | os.PathLike[str]) -> None:
 
 def link_checkpoint(target: str, link: str) -> bool:
     """Points `link` at `target` atomically. False where links are not to be had, as for most users of Windows."""
-    temporary = temporary_beside(Path(link))
+    temporary = temporary_beside(local_path(link))
     try:
         temporary.symlink_to(os.path.relpath(target, temporary.parent), target_is_directory=os.path.isdir(target))
         os.replace(temporary, link)
@@ -98,31 +122,54 @@ def link_checkpoint(target: str, link: str) -> bool:
 
 
 def _checkpoints(root: Path) -> Iterator[Path]:
-    for folder, folders, files in os.walk(root):
-        paths = (Path(folder, name) for name in (*folders, *files) if name.endswith(".ckpt"))
+    for folder, below, files in os.walk(root):
+        paths = (Path(folder, name) for name in (*below, *files) if name.endswith(".ckpt"))
         yield from (path for path in paths if path.exists())
-        folders[:] = [name for name in folders if not name.startswith(".") and not name.endswith(".ckpt")]
+        below[:] = [name for name in below if not name.startswith(".") and not name.endswith(".ckpt")]
 
 
-def _resumable_step(path: Path) -> int | None:
+def _main_file(path: Path) -> Path:
+    return path / folders.META if (path / folders.META).is_file() else path
+
+
+def _written(path: Path) -> int:
+    """A folder's own time would change when the user puts a file into it."""
+    return _main_file(path).stat().st_mtime_ns
+
+
+def _may_hold_training(path: Path) -> bool:
+    """For a file that does not load: False only if it is certain that the Trainer could not have resumed from it."""
+    words = archive.pickled_words(_main_file(path))
+    return words is None or words >= _TRAINING_KEYS
+
+
+def _resumable_step(path: Path) -> int:
     try:
         checkpoint = _load(path, weights_only=True, mmap=True)
-    except _NotWhole as error:
-        notice(f"Passing over a file: {error}")
-        return None
-    except CheckpointError:
+    except (_Foreign, _Damaged):
+        raise
+    except CheckpointError as error:
+        if isinstance(error, _Pickled) and not _may_hold_training(path):
+            raise _Foreign(f"{path} holds no Trainer's state.") from None
         return 0  # Whole, but newer or pickled. Reading it says so, which is better than quietly losing its progress.
-    if path.is_file() and "optimizer_states" not in checkpoint:
-        notice(f"Passing over {path}: it holds only weights.")
-        return None
+    if not checkpoint.keys() >= _TRAINING_KEYS:
+        raise _Foreign(f"{path} holds {'only weights' if 'state_dict' in checkpoint else 'no state of a Trainer'}.")
+    if path.is_dir():
+        try:
+            folders.verify_shards(path, checkpoint.get(folders.CHECKSUMS_KEY))
+        except (PermissionError, MemoryError):
+            return 0  # Not known to be damaged. Reading it gives the error.
+        except Exception as error:  # Damaged bytes fail in many ways inside zipfile and pickle.
+            raise _Damaged(f"The shards in {path} are missing or damaged: {error}.") from error
     return checkpoint.get("global_step", 0)
 
 
 def _load(path: Path, weights_only: bool, mmap: bool = False) -> dict[str, Any]:
+    path = _main_file(path)
     if path.is_dir():
-        if not (path / SHARDED_META).is_file():
-            raise _NotWhole(f"{path} is a folder and not a checkpoint. Name a .ckpt file in it.")
-        path = path / SHARDED_META
+        if folders.has_shards(path) and not (path / "meta.pt").exists():  # Lightning's shards come with that file.
+            raise _Damaged(f"{path} is damaged: it has shards, but no {folders.META}.")
+        raise _Foreign(f"{path} is a folder and not a checkpoint. Name a .ckpt file in it.")
     try:
         is_zip = _check_container(path)
         checkpoint = _torch_load(path, weights_only, is_zip, mmap)
@@ -132,7 +179,7 @@ def _load(path: Path, weights_only: bool, mmap: bool = False) -> dict[str, Any]:
         raise CheckpointError(f"Could not read the checkpoint {path}: {error}") from error
 
     if not isinstance(checkpoint, dict) or not checkpoint.keys() & {VERSION_KEY, "state_dict"}:
-        raise _NotWhole(
+        raise _Foreign(
             f"{path} is a foreign file: torch saved it, but it is not a checkpoint of accel's or Lightning's. "
             "If it holds bare weights, use `model.load_state_dict(torch.load(path))`."
         )
@@ -146,43 +193,53 @@ def _load(path: Path, weights_only: bool, mmap: bool = False) -> dict[str, Any]:
 
 
 def _check_container(path: Path) -> bool:
-    """Refuses what is plainly truncated or foreign, and says whether the file has torch's zip format."""
+    """Refuses what is truncated, damaged or foreign, and says whether the file has torch's zip format."""
     with open(path, "rb") as file:
         magic = file.read(4)
     if magic == _OLD_TORCH_MAGIC:
         return False
-    if not _ZIP_MAGIC.startswith(magic):
-        raise _NotWhole(f"{path} is a foreign file, not a checkpoint: torch did not save it.")
     try:
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
+        zipped = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        raise _NotWhole(
-            f"{path} is truncated: it ends after {path.stat().st_size:,} bytes. Copy it again, or use an earlier one."
-        ) from None
-    if not any(name.endswith("/data.pkl") for name in names) or any(name.endswith("/constants.pkl") for name in names):
-        raise _NotWhole(f"{path} is a foreign file, not a checkpoint: it is some other zip archive.")
+        if not any(magic) and magic:  # After a power cut, a file can be all zeros.
+            raise _Damaged(f"{path} is damaged: it begins with zeros. {_WAY_OUT}") from None
+        if not _ZIP_MAGIC.startswith(magic):
+            raise _Foreign(f"{path} is a foreign file, not a checkpoint: torch did not save it.") from None
+        raise _Damaged(f"{path} is truncated: it ends after {path.stat().st_size:,} bytes. {_WAY_OUT}") from None
+    with zipped:
+        # A damaged list of members may have lost a name, so either of two that torch always writes will do.
+        names = {name.partition("/")[2] for name in zipped.namelist()}
+        if not names & {"data.pkl", "byteorder"} or "constants.pkl" in names:
+            raise _Foreign(f"{path} is a foreign file, not a checkpoint: it is some other zip archive.")
+        try:
+            archive.verify(zipped)
+        except Exception as error:  # Damaged headers fail in many ways inside zipfile.
+            raise _Damaged(f"{path} is damaged ({error!s:.100}). {_WAY_OUT}") from error
     return True
 
 
 def _torch_load(path: Path, weights_only: bool, is_zip: bool, mmap: bool) -> Any:
+    source: Any = path
+    allowed: list[Any] = []
     refused: list[str] = []
     try:
-        allowed: list[Any] = []
         if weights_only and is_zip:
-            allowed, refused = harmless_globals(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+            source = archive.safely_loadable(path)
+            allowed, refused = harmless_globals(torch.serialization.get_unsafe_globals_in_checkpoint(source))
+            if source is not path:
+                source.seek(0)
         with torch.serialization.safe_globals(allowed):
-            return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=mmap and is_zip)
+            mapped = mmap and is_zip and source is path
+            return torch.load(source, map_location="cpu", weights_only=weights_only, mmap=mapped)
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # Damaged bytes fail in many ways inside torch and pickle.
-        if weights_only and isinstance(error, pickle.UnpicklingError) and (refused or allowed or not is_zip):
-            raise CheckpointError(
+        is_intact = not is_zip or refused or allowed or archive.pickled_words(path) is not None
+        if weights_only and isinstance(error, pickle.UnpicklingError) and is_intact:
+            raise _Pickled(
                 f"{path} holds pickled objects ({', '.join(refused) or 'of unknown kinds'}), and loading them could "
                 "run code. If you trust the file, pass `weights_only=False`."
             ) from None
         if isinstance(error, ImportError | AttributeError) and not weights_only:
             raise CheckpointError(f"{path} needs code that cannot be imported here: {error}") from error
-        raise _NotWhole(
-            f"{path} is damaged or truncated ({type(error).__name__}). Copy it again, or use an earlier one."
-        ) from error
+        raise _Damaged(f"{path} is damaged or truncated ({type(error).__name__}). {_WAY_OUT}") from error

@@ -20,7 +20,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from accel.checkpoint.archive import PICKLE_PROTOCOL
 from accel.errors import CheckpointError
+from accel.internals import set_state_dict_metadata, state_dict_metadata
 from accel.notices import warn
 
 Note = dict[str, Any]
@@ -33,19 +35,19 @@ class Unloaded:
 
     def __init__(self, where: str, note: Note) -> None:
         self._where = where
-        self._note = note
+        self.note = note
 
     def __repr__(self) -> str:
-        return f"<unloaded {self._note['name']}>"
+        return f"<unloaded {self.note['name']}>"
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         self._refuse()
 
-    def _explain(self) -> str:
-        what = f"{self._where} is a {self._note['name']}"
-        if self._note["data"] is None:
+    def explain(self) -> str:
+        what = f"{self._where} is a {self.note['name']}"
+        if self.note["data"] is None:
             return f"{what}, which could not be saved. Pass the value again yourself."
         return (
             f"{what}, which only pickled code can rebuild, so it was not loaded. "
@@ -53,7 +55,7 @@ class Unloaded:
         )
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise CheckpointError(self._explain())
+        raise CheckpointError(self.explain())
 
     __call__ = __getitem__ = __iter__ = __bool__ = __float__ = __index__ = _refuse
 
@@ -97,7 +99,7 @@ def encode(value: Any, where: str = "checkpoint") -> tuple[Any, Note]:
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return _as({**fields, **getattr(value, "__dict__", {})}, where, kind="dataclass", **_class_name(kind))
     if kind is Unloaded:
-        return repr(value), value._note
+        return repr(value), value.note
     return _pickled(value, where)
 
 
@@ -147,8 +149,8 @@ def _encode_sequence(value: Any, where: str) -> tuple[Any, Note]:
 
 def _encode_dict(value: dict, where: str) -> tuple[Any, Note]:
     plain: Any = type(value)() if type(value) in (OrderedDict, Counter) else {}
-    if type(value) is OrderedDict and hasattr(value, "_metadata"):  # A state dict's layer versions.
-        plain._metadata = encode(value._metadata)[0]
+    if type(value) is OrderedDict:
+        set_state_dict_metadata(plain, encode(state_dict_metadata(value))[0])
     note: Note = {}
     for key, item in value.items():
         plain_key, key_note = encode(key, f"a key of {where}")
@@ -167,7 +169,7 @@ def _pickled(value: Any, where: str) -> tuple[str, Note]:
     name = type(value).__qualname__
     buffer = io.BytesIO()
     try:
-        torch.save(value, buffer)
+        torch.save(value, buffer, pickle_protocol=PICKLE_PROTOCOL)
     except Exception as error:  # An object's own pickling code can raise anything, and the weights matter more.
         warn(f"{where} is a {name} that cannot be pickled ({error}). The checkpoint is saved without it.")
         data = None
@@ -282,5 +284,5 @@ def _unpickled(note: Note, weights_only: bool, where: str) -> Any:
             if not weights_only:
                 raise
     placeholder = Unloaded(where, note)
-    warn(placeholder._explain())
+    warn(placeholder.explain())
     return placeholder

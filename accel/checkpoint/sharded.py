@@ -1,10 +1,10 @@
 """A sharded checkpoint: a folder with each rank's shards, and an ordinary checkpoint that names them."""
 
+import copy
 import os
-import pickle
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,120 +12,154 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from accel.checkpoint.atomic import temporary_beside
-from accel.checkpoint.files import SHARDED_META, write_checkpoint
+from accel.checkpoint import folders
+from accel.checkpoint.archive import safely_loadable
+from accel.checkpoint.atomic import remove_abandoned, temporary_beside
+from accel.checkpoint.files import write_checkpoint
 from accel.checkpoint.weights import is_sharded
 from accel.distributed.group import Group
 from accel.errors import CheckpointError
 
 _MARK = "accel_shard"
-_METADATA_GLOBALS = {
-    "torch": {"Size"} | {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
-    "torch.serialization": {"_get_layout"},
-    "pathlib": {"PosixPath", "WindowsPath"},
-    "pathlib._local": {"PosixPath", "WindowsPath"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorStorageMetadata",
-        "ChunkStorageMetadata",
-        "TensorProperties",
-        "_MEM_FORMAT_ENCODING",
-    },
-}
+
+Keys = tuple[Any, ...]
 
 
 def save_sharded(checkpoint: dict[str, Any], path: Path, group: Group) -> None:
+    """Every rank writes its part of each DTensor in the dicts, lists and tuples. The rest is rank 0's."""
+    path = Path(os.path.abspath(path))
     shards: dict[str, Any] = {}
 
-    def set_aside(value: Any, key: str) -> Any:
-        if is_sharded(value):
-            shards[key] = value
-            return {_MARK: key, "shape": list(value.shape), "dtype": value.dtype}
-        return _rebuilt(value, key, set_aside)
+    def set_aside(tensor: Any, keys: Keys) -> Any:
+        name = "/".join(map(str, keys))
+        name = f"{name}#{len(shards)}" if name in shards else name
+        shards[name] = tensor
+        return {_MARK: name, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
-    meta = {**checkpoint, **{key: set_aside(checkpoint[key], key) for key in _holders(checkpoint)}}
+    meta = _replaced(checkpoint, is_sharded, set_aside)
     staging = group.broadcast("naming a checkpoint's folder", temporary_beside(path))
+    writer = _Writer(staging)
+
+    def prepare() -> None:
+        folders.check_destination(path)
+        remove_abandoned(path.parent)
 
     def write_shards() -> None:
-        try:
-            dcp.save(shards, checkpoint_id=staging, process_group=group.process_group)
-        except (CheckpointException, OSError) as error:  # The first is not an `Exception`.
-            causes = [cause for cause, _ in getattr(error, "failures", {}).values()] or [error]
-            raise CheckpointError(f"Could not write {path}: {causes[0]}. Earlier checkpoints are untouched.") from None
+        dcp.save(shards, storage_writer=writer, process_group=group.process_group)
 
     def finish() -> None:
-        write_checkpoint(meta, staging / SHARDED_META)
-        _move_into_place(staging, path)
+        checksums = {name: pieces for rank in written for name, pieces in rank.items()}
+        checksums[folders.INDEX] = {0: folders.checksum((staging / folders.INDEX).read_bytes())}
+        write_checkpoint({**meta, folders.CHECKSUMS_KEY: checksums}, staging / folders.META)
+        folders.move_into_place(staging, path)
+
+    def explained(work: Callable[[], None]) -> Callable[[], None]:
+        def run() -> None:
+            try:
+                work()
+            except (CheckpointException, OSError) as error:  # The first is not an `Exception`.
+                problem = f"Could not write {path}: {_cause(error)}. Earlier checkpoints are untouched."
+                raise CheckpointError(problem) from None
+
+        return run
 
     try:
-        group.together("writing shards", write_shards)
-        group.on_rank_zero("finishing a checkpoint", finish)
+        group.on_rank_zero("preparing a checkpoint's folder", explained(prepare))
+        group.together("writing shards", explained(write_shards))
+        written = group.gather_to_rank_zero("the shards' checksums", writer.checksums)
+        group.on_rank_zero("finishing a checkpoint", explained(finish))
     finally:
         if group.topology.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _move_into_place(staging: Path, path: Path) -> None:
-    """One folder cannot replace another at once, so the old one stays a checkpoint until the new is there."""
-    previous = path.with_name(f"{path.stem}-previous{path.suffix}")
-    if path.exists():
-        shutil.rmtree(previous, ignore_errors=True)
-        os.replace(path, previous)
-    os.replace(staging, path)
-    if previous.is_file():
-        previous.unlink()
-    shutil.rmtree(previous, ignore_errors=True)
-
-
 def load_shards(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tensor is sharded like the `live` one of its name, or else like those of its shape, or else comes whole.
+
+    A rank reads and checks only the pieces that it needs, so it may be the only one to raise.
+    """
     shards: dict[str, Any] = {}
-    by_shape = {tuple(tensor.shape): tensor for tensor in live.values() if is_sharded(tensor)}
+    layouts: dict[Keys, dict[Any, Any]] = {}
+    for tensor in filter(is_sharded, live.values()):
+        layouts.setdefault(tuple(tensor.shape), {})[tensor.device_mesh, tensor.placements] = tensor
 
-    def make_room(value: Any, key: str) -> Any:
-        if isinstance(value, dict) and _MARK in value:
-            if (like := by_shape.get(tuple(value["shape"]))) is not None:
-                shards[value[_MARK]] = torch.empty_like(like, dtype=value["dtype"])
-            else:
-                shards[value[_MARK]] = torch.empty(value["shape"], dtype=value["dtype"], device="cpu")
-            return shards[value[_MARK]]
-        return _rebuilt(value, key, make_room)
+    def make_room(mark: Any, keys: Keys) -> Any:
+        shape, like = tuple(mark["shape"]), live.get(keys[-1])
+        if like is None or not is_sharded(like) or like.shape != shape:
+            alike = list(layouts.get(shape, {}).values())
+            like = alike[0] if len(alike) == 1 else None
+        if like is None:
+            shards[mark[_MARK]] = torch.empty(shape, dtype=mark["dtype"], device="cpu")
+        else:
+            shards[mark[_MARK]] = torch.empty_like(like, dtype=mark["dtype"])
+        return shards[mark[_MARK]]
 
-    filled = {**checkpoint, **{key: make_room(checkpoint[key], key) for key in _holders(checkpoint)}}
+    filled = dict(checkpoint)
+    reader = _Reader(path, filled.pop(folders.CHECKSUMS_KEY, None))
+    filled = _replaced(filled, lambda value: isinstance(value, dict) and _MARK in value, make_room)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is ")
-            dcp.load(shards, storage_reader=_Reader(path), no_dist=True)  # Each rank reads what it needs by itself.
-    except (CheckpointException, OSError, pickle.UnpicklingError, EOFError) as error:
-        causes = [cause for cause, _ in getattr(error, "failures", {}).values()] or [error]
-        raise CheckpointError(f"The shards in {path} are missing or damaged: {causes[0]}") from None
+            dcp.load(shards, storage_reader=reader, no_dist=True)
+    except (CheckpointException, Exception) as error:  # Damaged bytes fail in many ways inside torch and pickle.
+        raise CheckpointError(f"The shards in {path} are missing or damaged: {_cause(error)}") from None
     return filled
 
 
-def _holders(checkpoint: dict[str, Any]) -> list[str]:
-    return [key for key in ("state_dict", "optimizer_states") if key in checkpoint]
+def _cause(error: BaseException) -> BaseException:
+    return next((cause for cause, _ in getattr(error, "failures", {}).values()), error)
 
 
-def _rebuilt(value: Any, key: str, convert: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: convert(item, f"{key}/{name}") for name, item in value.items()}
-    if isinstance(value, list):
-        return [convert(item, f"{key}/{index}") for index, item in enumerate(value)]
-    return value
+def _replaced(value: Any, wanted: Callable[[Any], bool], convert: Callable[[Any, Keys], Any], keys: Keys = ()) -> Any:
+    """`value` with each wanted item converted. Only the containers around those are copied, with their types."""
+    if wanted(value):
+        return convert(value, keys)
+    if not isinstance(value, dict | list | tuple):
+        return value
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    changed = {key: new for key, item in items if (new := _replaced(item, wanted, convert, (*keys, key))) is not item}
+    if not changed:
+        return value
+    result: Any = list(value) if isinstance(value, tuple) else copy.copy(value)
+    for key, item in changed.items():
+        result[key] = item
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), result)  # A named tuple's own constructor takes its items one by one.
+    return result
 
 
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_GLOBALS.get(module, ()):
-            raise pickle.UnpicklingError(f"its index names {module}.{name}, which accel will not run")
-        return super().find_class(module, name)
+class _Writer(dcp.FileSystemWriter):
+    """Notes the checksum of each piece that this rank writes."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.checksums: dict[str, dict[int, int]] = {}
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        results = super().write_data(plan, planner)
+        for place in (result.storage_data for result in results.wait()):
+            pieces = self.checksums.setdefault(place.relative_path, {})
+            pieces[place.offset] = folders.checksum(folders.piece_bytes(Path(self.path), place))
+        return results
 
 
 class _Reader(dcp.FileSystemReader):
-    """torch's own reader unpickles the folder's index without limits."""
+    """Unlike torch's own reader, it checks what it reads, runs no pickled code, and takes any pickle protocol."""
+
+    def __init__(self, folder: Path, checksums: folders.Checksums | None) -> None:
+        super().__init__(folder)
+        self._checksums = checksums
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with open(Path(self.path) / ".metadata", "rb") as file:
-            return _MetadataUnpickler(file).load()
+        return folders.read_index(Path(self.path), self._checksums)
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        for item in plan.items:
+            piece = folders.read_piece(Path(self.path), self.storage_data[item.storage_index], self._checksums)
+            tensor = torch.load(safely_loadable(piece), map_location="cpu", weights_only=True)
+            for dimension, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+                tensor = tensor.narrow(dimension, start, length)
+            planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(tensor))
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done

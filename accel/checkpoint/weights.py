@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from accel.data.batches import map_tensors
 from accel.errors import CheckpointError
+from accel.internals import set_state_dict_metadata, state_dict_metadata
 
 
 def plain_name(name: str) -> str:
@@ -16,14 +17,14 @@ def plain_name(name: str) -> str:
 
 
 def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")
+    return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
 
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict()
     plain = OrderedDict((plain_name(name), value) for name, value in state.items())
-    if versions := getattr(state, "_metadata", None):
-        plain._metadata = OrderedDict((plain_name(name), entry) for name, entry in versions.items())  # type: ignore[attr-defined]
+    if versions := state_dict_metadata(state):
+        set_state_dict_metadata(plain, OrderedDict((plain_name(name), entry) for name, entry in versions.items()))
     return plain
 
 
@@ -37,7 +38,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], strict: bool, path
     names = {plain_name(name): name for name in live}
     state = OrderedDict((names.get(plain_name(name), name), value) for name, value in saved.items())
     state.update({name: sharded_like(live[name], value) for name, value in state.items() if name in live})
-    state._metadata = getattr(saved, "_metadata", None)  # type: ignore[attr-defined]
+    set_state_dict_metadata(state, state_dict_metadata(saved))
     try:
         module.load_state_dict(state, strict=strict)
     except RuntimeError as error:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel.checkpoint.files import newest_checkpoint
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, refuse_nul
 from accel.notices import notice
 
 if TYPE_CHECKING:
@@ -18,8 +18,7 @@ def checkpoint_folders(trainer: "Trainer") -> list[str]:
 def last_checkpoint(trainer: "Trainer") -> Path | None:
     """The newest whole checkpoint in the callbacks' own folders, or without any, under the run's root."""
     roots = [trainer.default_root_dir, *(logger.root_dir or logger.save_dir for logger in trainer.loggers)]
-    found = map(newest_checkpoint, filter(None, dict.fromkeys(checkpoint_folders(trainer) or roots)))
-    return max(filter(None, found), key=lambda path: path.stat().st_mtime_ns, default=None)
+    return newest_checkpoint(*filter(None, checkpoint_folders(trainer) or roots))
 
 
 def locate(trainer: "Trainer", asked: Any) -> Any:
@@ -30,6 +29,8 @@ def locate(trainer: "Trainer", asked: Any) -> Any:
             "ckpt_path='best' needs a ModelCheckpoint that has saved in this Trainer's `fit`. Pass a path, or 'last'."
         )
     if asked != "last":
+        if isinstance(asked, str | Path):
+            refuse_nul(asked)
         return asked
     if last := last_checkpoint(trainer):
         return last

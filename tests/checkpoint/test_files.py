@@ -1,9 +1,12 @@
+import functools
 import os
+import random
 import signal
 import subprocess
 import sys
 import zipfile
 from argparse import Namespace
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
@@ -185,10 +188,102 @@ def test_a_newer_format_is_not_passed_over():
     assert newest_checkpoint(".") == Path("new.ckpt")
 
 
-def test_a_sharded_folder_is_found_read_and_removed():
-    write("x.ckpt/meta.ckpt", step=7)
-    assert newest_checkpoint(".") == Path("x.ckpt")
-    assert read_checkpoint("x.ckpt")["global_step"] == 7
-    remove_checkpoint("x.ckpt")
-    remove_checkpoint("x.ckpt")
-    assert os.listdir() == []
+def test_a_changed_bit_anywhere_is_refused_or_harmless():
+    whole = write("x.ckpt").read_bytes()
+    generator = random.Random(0)
+    for position in range(len(whole)):
+        changed = bytearray(whole)
+        changed[position] ^= generator.choice([1, 16, 128, 255])
+        Path("x.ckpt").write_bytes(changed)
+        try:
+            found = newest_checkpoint(".")
+        except CheckpointError as error:
+            assert "is damaged" in str(error)
+        else:
+            checkpoint = read_checkpoint(found)
+            assert (checkpoint["state_dict"]["w"].tolist(), checkpoint["global_step"]) == ([1] * 4, 1)
+
+
+DAMAGE = {
+    "zeros inside": lambda data: data[:8192] + bytes(4096) + data[12288:],
+    "zeros first": lambda data: bytes(4096) + data[4096:],
+    "all zeros": lambda data: bytes(len(data)),
+    "cut": lambda data: data[:8192],
+    "empty": lambda data: b"",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_file_is_passed_over_but_never_for_a_fresh_start(damage):
+    earlier, path = write("a/x.ckpt", time=10), write("b/x.ckpt", size=5000)
+    path.write_bytes(damage(path.read_bytes()))
+    for weights_only in (True, False):
+        with pytest.raises(CheckpointError, match=r"is (damaged|truncated)"):
+            read_checkpoint(path, weights_only=weights_only)
+    assert newest_checkpoint("b", "a") == earlier
+    with pytest.raises(CheckpointError, match=r"Every checkpoint .* is damaged.*x\.ckpt.*start afresh"):
+        newest_checkpoint("b")
+
+
+def test_files_that_are_not_a_trainers_allow_a_fresh_start():
+    write_checkpoint({"model": {"w": torch.ones(1)}}, "engine.ckpt")
+    torch.save(torch.nn.Linear(1, 1), "pickled.ckpt")
+    Path("page.ckpt").write_text("<html>")
+    for name in ("zeros inside", "cut"):
+        path = Path(f"weights, {name}.ckpt")
+        write_checkpoint({"state_dict": {"w": torch.ones(5000)}}, path)
+        path.write_bytes(DAMAGE[name](path.read_bytes()))
+    assert newest_checkpoint(".") is None
+
+
+def test_checksums_are_written_though_switched_off_and_files_without_them_load():
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"state_dict": {"w": torch.ones(1)}}, "without.ckpt")
+        path = write("x.ckpt", size=5000)
+        assert not torch.serialization.get_crc32_options()
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert read_checkpoint("without.ckpt")["state_dict"] == {"w": 1}
+    path.write_bytes(DAMAGE["zeros inside"](path.read_bytes()))
+    with pytest.raises(CheckpointError, match="is damaged"):
+        read_checkpoint(path)
+
+
+def test_another_default_protocol_still_gives_files_that_plain_torch_opens(monkeypatch):
+    monkeypatch.setattr(torch, "save", functools.partial(torch.save, pickle_protocol=4))
+    assert torch.load(write("x.ckpt", step=3), weights_only=True)["global_step"] == 3
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_later_protocols_load_without_running_code(protocol):
+    shared = ["é" * 300, b"\xff\x00", 1j, 2**70, torch.Size([2]), torch.half, torch.device("cpu"), Counter(a=1)]
+    values = {"a": shared, "b": shared, "torch": [(str(n), "torch", -n / 3) for n in range(9000)]}
+    weights = torch.nn.BatchNorm1d(2).bfloat16().state_dict()
+    torch.save({"state_dict": weights, "optimizer_states": [], **values}, "x.ckpt", pickle_protocol=protocol)
+    back = read_checkpoint(newest_checkpoint("."))
+    torch.testing.assert_close(back["state_dict"], weights)
+    assert {key: back[key] for key in values} == values
+
+    torch.save({"state_dict": {}, "x": Touches()}, "x.ckpt", pickle_protocol=protocol)
+    with pytest.raises(CheckpointError, match=r"pickled.*mkdir"):
+        read_checkpoint("x.ckpt")
+    assert not Path("ran").exists()
+
+
+def test_only_old_staging_folders_are_cleared():
+    old, busy, users = Path(".accel-0123456789ab.tmp"), Path(".accel-ba9876543210.tmp"), Path(".accel-notes.tmp")
+    for folder in (old, busy, users):
+        folder.mkdir()
+        (folder / "__0_0.distcp").touch()
+        os.utime(folder, (1, 1))
+        if folder is not busy:
+            os.utime(folder / "__0_0.distcp", (1, 1))
+    write("x.ckpt")
+    assert set(Path().iterdir()) == {busy, users, Path("x.ckpt")}
+
+
+@pytest.mark.parametrize("use", [write, read_checkpoint, remove_checkpoint, newest_checkpoint])
+def test_a_nul_in_a_path_is_named(use):
+    with pytest.raises(MisconfigurationException, match="NUL character"):
+        use("a\0b.ckpt")
