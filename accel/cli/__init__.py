@@ -25,6 +25,7 @@ COMMANDS = {
     "validate": Command("stages", "measure a model on its validation data"),
     "test": Command("stages", "measure a model on its test data"),
     "predict": Command("stages", "save a model's predictions"),
+    "verify": Command("verify", "try whether a config is repeatable, resumes exactly and can be split"),
     "devices": Command("devices", "list the accelerators, and prove each by computing on it"),
     "plan": Command("plan", "show how a config would run on this machine"),
     "run": Command("run", "run a CUDA script on another accelerator"),
