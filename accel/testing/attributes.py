@@ -128,7 +128,8 @@ class _Walk:
 
     def visit(self, value: Any, name: str, owner: str, depth: int) -> None:
         if isinstance(value, _DATA):
-            self.found[name] = Attribute(owner, describe(value), isinstance(value, _GENERATORS))
+            # An instance's attribute comes first, and hides its class's of the same name.
+            self.found.setdefault(name, Attribute(owner, describe(value), isinstance(value, _GENERATORS)))
             if isinstance(value, (list, tuple, dict)) and len(value) <= _MOST_OBJECTS and depth < _MOST_DEPTH:
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     if not isinstance(item, _DATA) or isinstance(item, _GENERATORS):

@@ -60,9 +60,10 @@ def _differing(one: Record, other: Record, place: tuple[int, int]) -> dict[str, 
 
 
 def _suspects(attributes: dict[str, Attribute], difference: Difference | None) -> dict[str, Attribute]:
-    """Only the data can change a batch, and it can hardly change anything else."""
+    """A batch that differs points to the data, and any other difference away from it."""
     in_data = difference is not None and difference.event.kind == "batch"
-    likely = {name: each for name, each in attributes.items() if (each.owner == "data") == in_data}
+    owners = ("data", "shared") if in_data else ("module", "callback", "optimizer", "shared")
+    likely = {name: each for name, each in attributes.items() if each.owner in owners}
     names = sorted(likely or attributes, key=lambda name: ("._" in name, name.count(".")))
     return {name: attributes[name] for name in names[:_MOST_NAMES]}
 

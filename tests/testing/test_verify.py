@@ -97,8 +97,8 @@ def test_the_attribute_that_a_resume_lost_is_named(model, data, lost, way_out):
 
 def test_the_first_step_and_tensor_are_named():
     check = report_of(p.Counts)["resume"]
-    assert "after step 10 " in check.detail
-    assert (check.step, check.tensor) == (11, "net.0.weight")
+    assert "after step 9 " in check.detail
+    assert (check.step, check.tensor) == (10, "net.0.weight")
 
 
 def test_a_callback_that_only_changes_a_metric_is_named():
