@@ -108,13 +108,8 @@ def _has(accelerator: Any, devices: int) -> bool:
     try:
         Trainer(accelerator=accelerator, devices=devices, logger=False)
     except MisconfigurationException:
-        if isinstance(accelerator, str) and accelerator.lower() not in (
-            *registry.names(),
-            "gpu",
-            "tpu",
-            "auto",
-        ):
-            raise
+        if isinstance(accelerator, str) and accelerator != "auto":
+            registry.lookup(accelerator)  # A misspelt name is an error, unlike hardware that is absent.
         return False
     return True
 
