@@ -136,7 +136,7 @@ def _restore_dtypes(optimizer: Optimizer, state: dict[str, Any]) -> None:
         return
     for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=False):
         for index, parameter in zip(saved["params"], live["params"], strict=False):
-            entry = optimizer.state.get(parameter)
+            entry = optimizer.state.get(parameter, {})
             for key, loaded in entry.items() if isinstance(entry, dict) else ():
                 value = state["state"].get(index, {}).get(key)
                 if key == "step" or not (isinstance(value, Tensor) and isinstance(loaded, Tensor)):

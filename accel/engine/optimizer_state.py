@@ -214,7 +214,8 @@ class _Translation:
     def _rearranged(self, state: Mapping[str, Any], is_outermost: bool) -> dict[str, Any]:
         if (sizes := self._sizes(state)) != (wanted := list(map(len, self._saved))):
             raise _MismatchError(f"its groups have {sizes} parameters and not {wanted}, and no names tell which")
-        owners, groups = {}, []
+        owners: dict[Any, Tensor] = {}
+        groups = []
         for index, tensors in zip(self._order, self._groups, strict=True):
             group = state["param_groups"][index]
             places = {id(tensor): place for place, tensor in enumerate(self._saved[index])}

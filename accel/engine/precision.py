@@ -1,5 +1,6 @@
 """Precision names, and what a precision does to the module, the batch and the forward pass."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
@@ -56,6 +57,21 @@ def _cast_floats(data: Any, dtype: torch.dtype) -> Any:
     return map_tensors(data, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
+@contextmanager
+def _keeping_metric_states(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Takes torchmetrics' sums back to float32 after a conversion to 16 bits, in which a count stops at 256 or 2048."""
+    library = sys.modules.get("torchmetrics")
+    metrics = [layer for layer in module.modules() if library and isinstance(layer, library.Metric)]
+    states: list[Any] = [metric.metric_state for metric in metrics]
+    yield
+    for metric, state in zip(metrics, states, strict=True):
+        for key, value in state.items():
+            setattr(metric, key, value)
+        metric.to(torch.float32)  # This also reaches the values that `reset` starts from.
+        for network in metric.children():  # It gets the model's outputs. A metric inside it comes later in the list.
+            network.to(dtype)
+
+
 class Precision:
     """Carries out a Plan's precision on one device."""
 
@@ -71,10 +87,12 @@ class Precision:
         self.changes_forward = self._mixed or self._casts
 
     def convert_module(self, module: nn.Module) -> None:
-        if self._casts and not any(tensor.is_complex() for tensor in chain(module.parameters(), module.buffers())):
-            module.to(self._dtype)  # A module may override this. It would drop the imaginary part of a complex tensor.
-        elif self.converts_input:
-            internals.convert_tensors(module, self._convert)
+        narrows = self._casts and self._dtype != torch.float64
+        with _keeping_metric_states(module, self._dtype) if narrows else nullcontext():
+            if self._casts and not any(tensor.is_complex() for tensor in chain(module.parameters(), module.buffers())):
+                module.to(self._dtype)  # A module may override `to`, but `to` makes complex tensors real.
+            elif self.converts_input:
+                internals.convert_tensors(module, self._convert)
 
     def convert_input(self, batch: Any) -> Any:
         """A batch in the dtype of the weights. Mixed precisions leave it alone, since it holds targets too."""
@@ -99,7 +117,8 @@ class Precision:
         if self._double_substitute and tensor.dtype in (torch.float64, torch.complex128):
             dtype, reason = self._double_substitute
             dtype = torch.complex64 if tensor.is_complex() else dtype
-            self._announce(Change("tensors", *(str(d).removeprefix("torch.") for d in (tensor.dtype, dtype)), reason))
+            old, new = (str(each).removeprefix("torch.") for each in (tensor.dtype, dtype))
+            self._announce(Change("tensors", old, new, reason))
             return tensor.to(dtype)
         return tensor
 
@@ -111,8 +130,8 @@ class Precision:
     def _autocast(self) -> Iterator[None]:
         # Autocast's cache keeps the first cast of each weight until the block ends. That cast misses later changes to
         # the weight, and on torch 2.9 it passes no gradient if it was made under `no_grad`.
+        was_enabled = torch.is_autocast_cache_enabled()
         with self._accelerator.autocast(self._device, self._dtype):
-            was_enabled = torch.is_autocast_cache_enabled()
             torch.set_autocast_cache_enabled(False)
             try:
                 yield

@@ -105,3 +105,20 @@ def test_inputs_and_outputs_are_converted_as_fabric_does(name):
     data = ((torch.randn(2),), {"more": [torch.ones(2, dtype=dtype) for dtype in dtypes], "scale": 2.0})
     torch.testing.assert_close(precision(name).convert_forward_input(data), plugin.convert_input(data))
     torch.testing.assert_close(precision(name).convert_output(data), plugin.convert_output(data))
+
+
+def test_torchmetrics_sums_stay_in_float32_beside_16_bit_weights():
+    torchmetrics = pytest.importorskip("torchmetrics")
+    numbers, model = precision("bf16-true"), nn.Linear(2, 2)
+    model.metrics = torchmetrics.MetricCollection({"mean": torchmetrics.MeanMetric()})
+    mean = model.metrics["mean"]
+    mean.network = nn.Linear(2, 2)
+    mean.update(torch.full((1,), 1.001))
+    numbers.convert_module(model)
+    assert mean.compute().item() == pytest.approx(1.001)
+    mean.reset()
+    with numbers.forward_context():
+        for index in range(600):
+            mean.update(torch.tensor(float(index >= 300)))
+    assert mean.compute() == 0.5
+    assert model.weight.dtype == mean.network.weight.dtype == torch.bfloat16
