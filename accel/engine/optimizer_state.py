@@ -56,6 +56,8 @@ def restore_optimizer(
     """
     live = [list(group["params"]) for group in optimizer.param_groups]
     labels = _names_by_id(parameters)
+    if not parameters or not any(map(any, names or ())):  # Saved or loaded without its module.
+        names = None
     try:
         saved, order = (live, list(range(len(live)))) if names is None else _match(live, names, parameters)
         groups = [_extended(own, saved[index]) for own, index in zip(live, order, strict=True)]

@@ -278,3 +278,13 @@ def test_habanas_optimizers_resume_with_reordered_layers_and_an_added_group(monk
     monkeypatch.setenv("ACCEL_SIMULATE", "hpu")
     Path("train.py").write_text(REORDERED)
     run_python("train.py", "dict(accelerator='hpu', devices=1)", "AdamW", "SGD")
+
+
+@pytest.mark.parametrize("saved_with_module", [False, True])
+def test_an_optimizer_saved_or_loaded_without_its_module_goes_by_position(saved_with_module):
+    old, new = tensors(), tensors()
+    source, target = optim.Adam(old.values()), optim.Adam(new.values())
+    train(source, old)
+    state, names = saved_by(source, old if saved_with_module else {})
+    restore_optimizer(target, state, names, {} if saved_with_module else new, "x.ckpt")
+    torch.testing.assert_close(target.state_dict()["state"], state["state"])
