@@ -43,10 +43,11 @@ class Strategy:
     """Whether a backward pass has collectives in it, besides the gradients' sum, so that no rank can skip it."""
     needs_every_rank = False
     """Whether `all_gather` has been called, which a rank without a batch cannot answer."""
+    shares_statistics = False
+    """Whether the run has layers that call `sum_statistics`."""
     is_padding = False
     """Whether this rank has run out of batches and is running a borrowed one."""
 
-    _name = ""
     _copy_stream: Any = None
 
     @property
@@ -71,7 +72,8 @@ class Strategy:
 
     def setup_environment(self) -> None:
         """Called at the start of every run, before any of the user's hooks."""
-        self.communicates_in_backward, self.needs_every_rank = type(self).communicates_in_backward, False
+        self.communicates_in_backward = type(self).communicates_in_backward
+        self.needs_every_rank = self.shares_statistics = False
         if self._parsed_devices is not None:
             self.accelerator.select_device(self._parsed_devices, self.local_rank)
         self.accelerator.setup_device(self.root_device)
@@ -102,7 +104,7 @@ class Strategy:
         return move_batch(batch, self.root_device, self._copy_beside_compute if self._copy_stream else None)
 
     def _copy_beside_compute(self, tensor: Tensor) -> Tensor:
-        """The host runs ahead of the device, so a copy on another stream overlaps the step that is still running."""
+        """Copy on a second stream, so that the copy overlaps the previous step, which the device is still running."""
         if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.requires_grad:
             return tensor.to(self.root_device)
         runtime = getattr(torch, self.root_device.type)
@@ -139,6 +141,10 @@ class Strategy:
 
     def sum_over_replicas(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the replicas. All pass dense device tensors of the same shapes."""
+
+    def sum_statistics(self, tensor: Tensor, what: str | None = None) -> Tensor:
+        """A differentiable sum over the replicas that have a batch. With `what`, first check that all are here."""
+        return tensor
 
     def clip_gradients_norm(
         self,
@@ -218,8 +224,6 @@ class Strategy:
 
 class SingleDeviceStrategy(Strategy):
     """One process on one device."""
-
-    _name = "single_device"
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         if device is not None:

@@ -7,8 +7,6 @@ from accel.strategies.ddp import DDPStrategy
 class CCLStrategy(DDPStrategy):
     """DDP over oneCCL: torch's `xccl` backend, or `ccl` where only Intel's older bindings are there."""
 
-    _name = "ccl"
-
     def obstacle(self, accelerator: Accelerator, devices: int) -> str | None:
         if accelerator.distributed_strategy != "ccl":
             return "it is for Intel GPUs. Pass strategy='auto', or rehearse with --simulate xpu."

@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel.distributed.graph import mark
 from accel.distributed.group import IDLE, Group
+from accel.distributed.lockstep import Lockstep
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.notices import warn
 from accel.strategies.base import Strategy, reduction
@@ -21,11 +23,15 @@ class _Offer(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     padding: bool
+    requires_grad: bool
 
 
 class Collectives(Strategy):
     _group: Group
+    _lockstep: Lockstep
     _device_group: "dist.ProcessGroup"
+    """The replicas."""
+    _collectives = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Collectives":
         """A copy of a module, such as its moving average, has layers and metrics that talk to the same ranks."""
@@ -79,6 +85,20 @@ class Collectives(Strategy):
         real = [part for part, offer in zip(parts, offers, strict=True) if _is_real(offer)]
         return torch.cat([part for part in real if len(part)] or real)
 
+    def sum_statistics(self, tensor: Tensor, what: str | None = None) -> Tensor:
+        if (schedule := self._lockstep.schedule) is None:  # Some ranks may be idle, and they answer only on the host.
+            return self.all_cat(tensor[None], sync_grads=True).sum(0)
+        if what:
+            schedule.meet(what)
+        total = _Sum.apply(tensor, self._lockstep, self.is_padding)
+        self._mark_backward(total, what or "the variance of a synchronised batch norm")
+        return total
+
+    def _mark_backward(self, tensor: Tensor, what: str) -> None:
+        self.communicates_in_backward |= tensor.requires_grad
+        self._collectives += 1
+        mark([tensor], f"{what} (collective {self._collectives})")
+
     def wait_for_other_ranks(self) -> None:
         while True:
             what, offers = self._group.gather_named(IDLE, None)
@@ -90,9 +110,8 @@ class Collectives(Strategy):
     def _collect(self, what: str, tensor: Tensor, group: Any) -> tuple[list[_Offer | None], list[Tensor]]:
         if group is not None and group is not dist.group.WORLD:
             raise MisconfigurationException(f"{what} runs over all ranks. For a subgroup, call torch.distributed.")
-        offers: list[_Offer | None] = self._joined().gather(
-            what, _Offer(tuple(tensor.shape), tensor.dtype, self.is_padding)
-        )
+        offer = _Offer(tuple(tensor.shape), tensor.dtype, self.is_padding, tensor.requires_grad)
+        offers: list[_Offer | None] = self._joined().gather(what, offer)
         return offers, self._swap(what, tensor, offers)
 
     def _swap(self, what: str, tensor: Tensor | None, offers: list[_Offer | None]) -> list[Tensor]:
@@ -101,8 +120,11 @@ class Collectives(Strategy):
         own = torch.empty(0) if tensor is None else tensor
         flat = own.reshape(-1).to(self.root_device, torch.uint8 if dtype == torch.bool else dtype)
         flat = torch.cat([flat, flat.new_zeros(max(1, *(shape.numel() for shape in shapes)) - len(flat))])
-        self.communicates_in_backward |= flat.requires_grad
-        rows = _Gather.apply(flat, self).to(own.device, dtype)
+        if flat.is_floating_point() and any(offer and offer.requires_grad for offer in offers):
+            flat.requires_grad_()  # This rank's loss has gradients for the others' rows, even if its own needs none.
+        rows = _Gather.apply(flat, self._lockstep, self.is_padding)
+        self._mark_backward(rows, f"{what} with sync_grads")
+        rows = rows.to(own.device, dtype)
         return [row[: shape.numel()].view(shape) for row, shape in zip(rows, shapes, strict=True)]
 
 
@@ -132,20 +154,35 @@ def _common_dtype(what: str, offers: list[_Offer | None]) -> torch.dtype:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, flat: Tensor, strategy: Collectives) -> Tensor:
-        context.strategy, context.padding = strategy, strategy.is_padding
-        rows = [torch.empty_like(flat) for _ in range(strategy.world_size)]
-        with strategy._group.waiting("a gather of tensors"):
-            dist.all_gather(rows, flat, strategy._device_group)
+    def forward(context: Any, flat: Tensor, lockstep: Lockstep, padding: bool) -> Tensor:
+        context.lockstep, context.padding = lockstep, padding
+        rows = [torch.empty_like(flat) for _ in range(lockstep.group.topology.replicas)]
+        with lockstep.group.waiting("a gather of tensors"):
+            dist.all_gather(rows, flat, lockstep.device_group)
         return torch.stack(rows)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        strategy = context.strategy
-        # A padding rank's loss has weight zero, but zero times NaN would reach the others.
-        total = torch.zeros_like(gradient) if context.padding else gradient
-        total = total.clone(memory_format=torch.contiguous_format)
-        strategy._group.sum("the backward pass of a gather")
-        with strategy._group.waiting("the backward pass of a gather"):
-            dist.all_reduce(total, group=strategy._device_group)
-        return total[strategy.global_rank], None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        group = context.lockstep.group
+        group.sum("the backward pass of a gather")
+        return _summed(gradient, context.lockstep, context.padding)[group.topology.replica], None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, lockstep: Lockstep, padding: bool) -> Tensor:
+        context.lockstep, context.padding = lockstep, padding
+        return _summed(tensor, lockstep, padding)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        total = _summed(gradient, context.lockstep, context.padding)
+        return total.zero_() if context.padding else total, None, None
+
+
+def _summed(tensor: Tensor, lockstep: Lockstep, padding: bool) -> Tensor:
+    """A padding rank adds zeros. Multiplying by its weight of zero would let a NaN through."""
+    total = tensor.new_zeros(tensor.shape) if padding else tensor.clone(memory_format=torch.contiguous_format)
+    with lockstep.group.waiting("a sum of tensors"):
+        dist.all_reduce(total, group=lockstep.device_group)
+    return total

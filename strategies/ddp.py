@@ -1,6 +1,6 @@
 """Data-parallel training: one process for each device, each with the whole model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
@@ -9,33 +9,40 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from accel.accelerators import Accelerator
-from accel.distributed.cluster import Cluster
+from accel.distributed.cluster import PROGRAM, Cluster
+from accel.distributed.drift import compare_optimizers, compare_weights
+from accel.distributed.graph import marks_behind, may_communicate
 from accel.distributed.group import Group
 from accel.distributed.launch import join
+from accel.distributed.lockstep import Lockstep
 from accel.distributed.reducer import Reducer
 from accel.distributed.supervisor import Membership
-from accel.distributed.topology import Topology
+from accel.distributed.tensors import broadcast_tensors, sum_sparse_gradient
+from accel.distributed.topology import REPLICA_DIMENSION, Topology
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
+from accel.internals import persistent_buffers
 from accel.strategies.collectives import Collectives
 
-_BROADCAST_BYTES = 2**26
+_REDUCE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 _groups: dict[tuple[Any, ...], "dist.ProcessGroup"] = {}
 
 
 class DDPStrategy(Collectives):
     """`timeout` is how long a rank may keep the others waiting, as a timedelta or in seconds.
 
-    Parameters without a gradient always work and gradients are always views of their bucket, so the three
+    `reduce_dtype` sends gradients as "bfloat16" or "float16". `check_replicas=False` lets the ranks' weights and
+    optimizers differ. Parameters without a gradient always work and a gradient is never in memory twice, so the three
     switches that torch has for those are accepted and change nothing.
     """
 
     single_process = False
-    _name = "ddp"
     _private_variables: tuple[str, ...] = ()
     """Environment variables that the other ranks must not inherit."""
     _membership: Membership | None = None
+    _backward_advice = "Every rank's loss must depend on the same gathers and synchronised layers, also at weight zero."
 
     def __init__(
         self,
@@ -45,6 +52,8 @@ class DDPStrategy(Collectives):
         bucket_cap_mb: float = 25,
         broadcast_buffers: bool = True,
         overlap: bool = True,
+        reduce_dtype: torch.dtype | str | None = None,
+        check_replicas: bool = True,
         find_unused_parameters: bool = True,
         gradient_as_bucket_view: bool = True,
         static_graph: bool = False,
@@ -58,6 +67,11 @@ class DDPStrategy(Collectives):
         self.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if self.timeout <= timedelta(0) or bucket_cap_mb <= 0:
             raise MisconfigurationException(f"{type(self).__name__} needs a timeout and a bucket_cap_mb above zero.")
+        self._reduce_dtype = _REDUCE_DTYPES.get(str(reduce_dtype).removeprefix("torch."))
+        if reduce_dtype is not None and self._reduce_dtype is None:
+            raise MisconfigurationException(f"reduce_dtype is 'bfloat16', 'float16' or None, not {reduce_dtype!r}.")
+        self._check_replicas = check_replicas
+        self._modules: list[nn.Module] = []
         self._requested_backend = process_group_backend
         self._bucket_bytes = int(bucket_cap_mb * 2**20)
         self._broadcast_buffers, self._overlap = broadcast_buffers, overlap
@@ -77,7 +91,11 @@ class DDPStrategy(Collectives):
     ) -> None:
         super().assign_devices(accelerator, parsed, devices, nodes, cluster)
         self.world_size = len(devices) * nodes
-        if cluster:
+        if cluster and cluster.launcher == PROGRAM:
+            self.global_rank, self.world_size = cluster.rank, cluster.world_size
+            self.node_rank, self.local_rank = divmod(cluster.rank, len(devices))
+            self.num_nodes = cluster.world_size // len(devices)
+        elif cluster:
             self.global_rank, self.local_rank, self.node_rank = cluster.rank, cluster.local_rank, cluster.node_rank
         self.process_group_backend = self._requested_backend or accelerator.distributed_backend(self.root_device)
 
@@ -89,12 +107,13 @@ class DDPStrategy(Collectives):
         if not dist.is_initialized():
             self.init_process_group(self._membership.store)
         # Groups of our own, so that a stray collective of the user's can never pair with one of ours.
-        topology = Topology(self.global_rank, self.world_size, self.global_rank, self.world_size)
-        self.communicator = self._group = Group(topology, self._membership, self._new_group("host", "gloo"))
-        self._device_group = self._new_group("device", self.process_group_backend)
-        self._reducer = Reducer(self._device_group, self._bucket_bytes, self._group.waiting)
-        self._modules: list[nn.Module] = []
-        self._survey_modules()
+        hosts, devices = self._new_group("host", "gloo"), self._new_group("device", self.process_group_backend)
+        self._mesh = dist.DeviceMesh.from_group(devices, self.root_device.type, mesh_dim_names=(REPLICA_DIMENSION,))
+        self._device_group = self._mesh.get_group(REPLICA_DIMENSION)
+        self.communicator = self._group = Group(Topology.from_mesh(self._mesh), self._membership, hosts)
+        self._lockstep = Lockstep(self._group, self._device_group, self.root_device)
+        self._reducer = Reducer(self._device_group, self._bucket_bytes, self._reduce_dtype, self._group.waiting)
+        self._hold([])
 
     def init_process_group(self, store: "dist.Store") -> None:
         """Start torch's default process group. A vendor's strategy prepares its library here first."""
@@ -107,6 +126,10 @@ class DDPStrategy(Collectives):
         )
 
     def _new_group(self, purpose: str, backend: str | None) -> "dist.ProcessGroup":
+        if (
+            dist.get_backend() == "fake"
+        ):  # torch's stand-in for ranks that do not exist, which no real backend can join.
+            backend = "fake"
         key = (dist.group.WORLD, purpose, backend, self.timeout)
         if key not in _groups:
             _groups[key] = dist.new_group(backend=backend, timeout=self.timeout)
@@ -115,14 +138,16 @@ class DDPStrategy(Collectives):
     def setup_module(self, module: nn.Module) -> None:
         super().setup_module(module)
         self._take_weights_of_rank_zero(module, self._device_group)
-        self._modules.append(module)
-        self._survey_modules()
+        self._hold([*self._modules, module])
 
-    def _survey_modules(self) -> None:
-        layers = list(nn.ModuleList(self._modules).modules())
-        sparse = (layer for layer in layers if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)))
-        self._sparse = {id(layer.weight) for layer in sparse if layer.sparse}
-        self._buffer_owners = [layer for layer in layers if layer._buffers and self._broadcast_buffers]
+    def _hold(self, modules: list[nn.Module]) -> None:
+        self._modules = list(dict.fromkeys(modules))
+        layers = list(dict.fromkeys(layer for module in modules for layer in module.modules()))
+        tables = (layer for layer in layers if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)))
+        self._sparse = {id(table.weight) for table in tables if table.sparse}
+        # A layer that is not torch's own may have a buffer that is still None.
+        owners = (each for each in layers if persistent_buffers(each) or not type(each).__module__.startswith("torch."))
+        self._buffer_owners = list(owners) if self._broadcast_buffers else []
 
     def _take_weights_of_rank_zero(self, module: nn.Module, group: "dist.ProcessGroup") -> None:
         tensors = list(chain(module.parameters(), module.buffers()))
@@ -130,37 +155,32 @@ class DDPStrategy(Collectives):
             raise on_all_ranks(
                 MisconfigurationException("Lazy layers have no weights to share. Run one batch in setup().")
             )
-        shapes = self.communicator.gather("comparing the models", [tuple(tensor.shape) for tensor in tensors])
-        if odd := [rank for rank, own in enumerate(shapes) if own != shapes[0]]:
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        differs = shapes != self.communicator.broadcast("comparing the models", shapes)
+        if odd := [
+            rank for rank, own in enumerate(self.communicator.gather("comparing the models", differs or None)) if own
+        ]:
             message = f"Rank {odd[0]} built a model with other parameter shapes than rank 0. Build the same on each."
             raise on_all_ranks(RankMismatchError(message))
-        self._broadcast_tensors(tensors, group)
-
-    def _broadcast_tensors(self, tensors: Iterable[Tensor], group: "dist.ProcessGroup") -> None:
-        batches: dict[torch.dtype, list[Tensor]] = {}
-
-        def send(batch: list[Tensor]) -> None:
-            flat = torch.cat([tensor.reshape(-1) for tensor in batch])
-            dist.broadcast(flat.view(torch.uint8) if flat.dtype == torch.bool else flat, 0, group)
-            if not self.is_global_zero:
-                for tensor, part in zip(batch, flat.split([tensor.numel() for tensor in batch]), strict=True):
-                    tensor.copy_(part.view(tensor.shape))
-
-        with torch.no_grad(), self._group.waiting("the broadcast of rank 0's weights"):
-            for tensor in tensors:
-                if tensor.layout == torch.strided and tensor.numel():
-                    batch = batches.setdefault(tensor.dtype, [])
-                    batch.append(tensor.data)
-                    if sum(member.nbytes for member in batch) > _BROADCAST_BYTES:
-                        send(batches.pop(tensor.dtype))
-            for batch in batches.values():
-                send(batch)
+        with self._group.waiting("the broadcast of rank 0's weights"):
+            broadcast_tensors(tensors, group)
 
     def teardown(self, module: nn.Module) -> None:
-        self._modules = [other for other in self._modules if other is not module]
-        self._survey_modules()
-        self._reducer.close()
+        self._hold([other for other in self._modules if other is not module])
+        self._reducer.forget_layouts()
         super().teardown(module)
+
+    def wrap_step(self, step: Callable[..., Any], module: nn.Module | None = None) -> Callable[..., Any]:
+        if not self.shares_statistics or self.lightning_module is None:
+            return step
+
+        def step_in_lockstep(*args: Any, **kwargs: Any) -> Any:
+            if not self.lightning_module.trainer.training:  # In evaluation a rank without a batch runs no step.
+                return step(*args, **kwargs)
+            with self._lockstep.step():
+                return step(*args, **kwargs)
+
+        return step_in_lockstep
 
     def on_exception(self, error: BaseException) -> None:
         if self._membership:
@@ -168,22 +188,29 @@ class DDPStrategy(Collectives):
 
     # Gradients.
 
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
+        if self.communicates_in_backward:
+            marks = marks_behind(loss)
+            names = [mark.what for mark in marks]
+            self._lockstep.require_same("what their losses depend on", names, self._backward_advice)
+            if anchors := [mark.anchor for mark in marks if mark.anchor is not None]:
+                loss = _Tie.apply(loss, *anchors)
+        elif self._reducer.sends_early and may_communicate(loss):
+            # When a bucket is full differs between ranks, and NCCL needs one order across all process groups.
+            self._reducer.sends_early = False
+        super().backward(loss, optimizer, *args, **kwargs)
+
     @contextmanager
     def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        dense = [parameter for parameter in trained if id(parameter) not in self._sparse]
-        self._reducer.begin(dense, lambda: factor, self._overlap and not self.communicates_in_backward)
-        yield
-        self.accelerator.mark_step()
-        self._reducer.finish()
-        for parameter in trained:
-            if id(parameter) in self._sparse:
-                self._sum_sparse(parameter, factor)
-
-    def _sum_sparse(self, parameter: Tensor, factor: float) -> None:
-        own = None if parameter.grad is None else parameter.grad.cpu() * factor
-        parts = [part for part in self.communicator.gather("the sum of sparse gradients", own) if part is not None]
-        parameter.grad = sum(parts[1:], parts[0]).to(parameter.device) if parts else None
+        trained = {id(parameter): parameter for parameter in parameters if parameter.requires_grad}
+        sparse = [trained.pop(key) for key in list(trained) if key in self._sparse] if self._sparse else []
+        with self._reducer.reducing(list(trained.values()), factor, self._overlap):
+            self._reducer.sends_early &= not self.communicates_in_backward
+            yield
+            self.accelerator.mark_step()
+        for parameter in sparse:
+            with torch.no_grad(), self._group.waiting("the sum of sparse gradients"):
+                sum_sparse_gradient(parameter, factor, self._device_group)
 
     def sum_over_replicas(self, tensors: list[Tensor]) -> None:
         with torch.no_grad(), self._group.waiting("a sum over the replicas"):
@@ -191,12 +218,32 @@ class DDPStrategy(Collectives):
                 dist.all_reduce(packed := tensor.contiguous(), group=self._device_group)
                 tensor.copy_(packed)
 
+    # Keeping the replicas alike.
+
     def sync_buffers(self) -> None:
         if self._buffer_owners:
-            buffers = (
-                buffer
-                for owner in self._buffer_owners
-                for name, buffer in owner._buffers.items()
-                if buffer is not None and name not in owner._non_persistent_buffers_set
-            )
-            self._broadcast_tensors(buffers, self._device_group)
+            buffers = (buffer for owner in self._buffer_owners for buffer in persistent_buffers(owner).values())
+            with self._group.waiting("the broadcast of rank 0's buffers"):
+                broadcast_tensors(buffers, self._device_group)
+
+    def check_optimizers(self, optimizers: list[Optimizer]) -> None:
+        if self._check_replicas and self.communicator.topology.replicas > 1:
+            compare_optimizers(optimizers, self._modules, self.communicator)
+
+    def check_weights(self, module: nn.Module) -> None:
+        if self._check_replicas and self.communicator.topology.replicas > 1:
+            # A DTensor has a mesh, and each rank holds another part of it.
+            copies = {name: each for name, each in module.named_parameters() if not hasattr(each, "device_mesh")}
+            compare_weights(copies, self.communicator)
+
+
+class _Tie(torch.autograd.Function):
+    """The loss, with a backward pass that also visits the nodes behind the other tensors, and adds nothing to them."""
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, *others: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(context.needs_input_grad) - 1)

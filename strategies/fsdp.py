@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from accel.accelerators import Accelerator
@@ -17,34 +18,12 @@ from accel.checkpoint.sharded import save_sharded
 from accel.errors import MisconfigurationException
 from accel.strategies.base import scale_gradients
 from accel.strategies.ddp import DDPStrategy
+from accel.strategies.sharding import BRANCH_ADVICE, Root, Weight
 
 Policy = Collection[type[nn.Module] | str] | Callable[[nn.Module], bool]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-class _Root(nn.Module):
-    """FSDP gathers weights around a `forward`, and steps need not call theirs. So the step is this one's forward."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.whole: dict[Tensor, Tensor] = {}
-        """For each sharded parameter, the whole one that autograd sees."""
-        self.reached: set[int] = set()
-        self._running = False
-
-    def forward(self, step: Callable[[], Any]) -> Any:
-        self._running = True
-        try:
-            return step()
-        finally:
-            self._running = False
-
-    def run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return step(*args, **kwargs) if self._running else self(partial(step, *args, **kwargs))
-
-    def screen(self, key: int, gradient: Tensor) -> None:
-        self.reached.add(key)
+_ROOT = "accel_fsdp_root"
+"""The key of a sharded module's Root in its `__dict__`. As an attribute it would become a child of the module."""
 
 
 class FSDPStrategy(DDPStrategy):
@@ -54,8 +33,8 @@ class FSDPStrategy(DDPStrategy):
     the blocks are the members of the outermost `ModuleList`s and `Sequential`s.
     """
 
-    _name = "fsdp"
     sharded = communicates_in_backward = True
+    _backward_advice = BRANCH_ADVICE
 
     def __init__(
         self,
@@ -67,6 +46,8 @@ class FSDPStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if self._reduce_dtype is not None:
+            raise MisconfigurationException("FSDPStrategy sums gradients in their own dtype. Leave reduce_dtype out.")
         if sharding_strategy not in ("FULL_SHARD", "SHARD_GRAD_OP"):
             raise MisconfigurationException(
                 f"sharding_strategy is 'FULL_SHARD' or 'SHARD_GRAD_OP', not {sharding_strategy!r}. For none, use DDP."
@@ -83,17 +64,14 @@ class FSDPStrategy(DDPStrategy):
         return None
 
     def setup_module(self, module: nn.Module) -> None:
-        self._modules.append(module)
-        self._survey_modules()
-        if "_fsdp_root" not in vars(module):  # It stays sharded, for the next run.
-            vars(module)["_fsdp_root"] = self._shard(module)
-        vars(module)["_fsdp_root"].set_requires_gradient_sync(False)
+        if _ROOT not in vars(module):  # It stays sharded, for the next run.
+            vars(module)[_ROOT] = self._shard(module)
+        root = vars(module)[_ROOT]
+        root.lockstep, root.label = self._lockstep, f"sharded model {len(self._modules) + 1}"
+        root.set_reducing(False)
+        self._hold([*self._modules, module])
 
-    @property
-    def _roots(self) -> list[Any]:
-        return [vars(module)["_fsdp_root"] for module in self._modules]
-
-    def _shard(self, module: nn.Module) -> _Root:
+    def _shard(self, module: nn.Module) -> Root:
         if any(isinstance(layer, FSDPModule) for layer in module.modules()) or any(
             p.is_meta for p in module.parameters()
         ):
@@ -107,45 +85,60 @@ class FSDPStrategy(DDPStrategy):
         if self._checkpointing_policy is not None:
             for layer in _select(module, self._checkpointing_policy, "activation_checkpointing_policy"):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        mesh = DeviceMesh.from_group(self._device_group, self.root_device.type)
         chosen = _select(module, self._wrap_policy, "auto_wrap_policy") if self._wrap_policy else _blocks(module)
         blocks = [block for block in reversed(chosen) if not _shares_weights(block, module)]  # Inner ones first.
-        for block in blocks:
-            fully_shard(block, mesh=mesh, reshard_after_forward=self._reshard_blocks)
-        root = _Root(module)
-        fully_shard(root, mesh=mesh, reshard_after_forward=True)
-        if hasattr(root, "set_reduce_scatter_unused_params"):  # Older releases need every rank to use the same.
-            root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-        for unit in (*blocks, root):
-            _watch_gradients(unit, root)
-        module.forward = partial(root.run, module.forward)  # For calls from hooks, and after the run.
+        root = Root(module, blocks, self._mesh, self._reshard_blocks)
+        module.forward = partial(root.run, module.forward, False)  # For calls from hooks, and after the run.
         return root
 
     def teardown(self, module: nn.Module) -> None:
         """The shards stay on their devices: the whole model may not fit anywhere."""
-        self._modules = [other for other in self._modules if other is not module]
-        self._survey_modules()
+        self._hold([other for other in self._modules if other is not module])
 
     def wrap_step(self, step: Callable[..., Any], module: nn.Module | None = None) -> Callable[..., Any]:
-        return partial(vars(self.lightning_module if module is None else module)["_fsdp_root"].run, step)
+        module = self.lightning_module if module is None else module
+        return partial(vars(module)[_ROOT].run, step, module is self.lightning_module)
+
+    def _weights(self) -> list[Weight]:
+        return [weight for module in self._modules for weight in vars(module)[_ROOT].weights]
 
     @contextmanager
     def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
-        known = {id(parameter) for parameter in parameters if parameter.grad is not None}
-        for root in self._roots:
-            root.set_requires_gradient_sync(True)
-        yield
-        for root in self._roots:
-            root.set_requires_gradient_sync(False)
-            known |= root.reached
-            root.reached.clear()
-        own = [index for index, parameter in enumerate(parameters) if id(parameter) in known]
-        reached = set().union(*self.communicator.gather("which parameters have gradients", own))
-        for index, parameter in enumerate(parameters):
-            if index not in reached:
-                parameter.grad = None
-        if (scale := factor * self.world_size) != 1:  # FSDP has taken the mean.
+        weights = self._weights()
+        for (
+            weight
+        ) in weights:  # Out of FSDP's sight until a pass reaches them, since the ranks may have different ones.
+            weight.held, weight.whole.grad = weight.whole.grad, None
+            weight.is_used = weight.is_filled = False
+        for module in self._modules:
+            vars(module)[_ROOT].set_reducing(True)
+        try:
+            yield
+        finally:
+            for module in self._modules:
+                vars(module)[_ROOT].set_reducing(False)
+        with torch.no_grad(), self._group.waiting("the sum of the gradients"):
+            self._finish_reduction(weights)
+        if (scale := factor * self._group.topology.replicas) != 1:  # FSDP has taken the mean.
             scale_gradients(parameters, scale)
+
+    def _finish_reduction(self, weights: list[Weight]) -> None:
+        """Average the earlier gradients that the pass did not reach, and drop those that only had zeros filled in."""
+        if not weights:
+            return
+        own = [[weight.is_used, weight.held is not None] for weight in weights]
+        flags = torch.tensor(own, dtype=torch.int32, device=self.root_device)
+        dist.all_reduce(flags, group=self._device_group)
+        for weight, (is_used, is_held) in zip(weights, flags.tolist(), strict=True):
+            shard, held, weight.held = weight.shard, weight.held, None
+            if is_held:
+                total = weight.whole.new_zeros(shard.shape) if held is None else held.contiguous()
+                dist.all_reduce(total, group=self._device_group)
+                if shard.grad is None:
+                    shard.grad = torch.zeros_like(shard)
+                shard.grad.to_local().add_(weight.own_part(total), alpha=1 / self._group.topology.replicas)
+            elif weight.is_filled and not is_used:
+                shard.grad = None
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None
@@ -156,20 +149,8 @@ class FSDPStrategy(DDPStrategy):
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
-        whole = {shard: each for root in self._roots for shard, each in root.whole.items()}
+        whole = {weight.shard: weight.whole for weight in self._weights()}
         return [whole.get(parameter, parameter) for parameter in parameters]
-
-
-def _watch_gradients(unit: Any, root: _Root) -> None:
-    sharded = list(unit.parameters())
-    unit.unshard()
-    for shard, whole in zip(sharded, unit.parameters(), strict=True):
-        if whole is not shard:  # The others belong to inner units.
-            root.whole[shard] = whole
-            trained = whole.requires_grad  # A frozen one may thaw later, and only a trained one takes a hook.
-            whole.requires_grad_(True).register_hook(partial(root.screen, id(shard)))
-            whole.requires_grad_(trained)
-    unit.reshard()
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

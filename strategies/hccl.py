@@ -11,7 +11,6 @@ from accel.strategies.ddp import DDPStrategy
 class HCCLStrategy(DDPStrategy):
     """DDP over Habana's collectives, one card for each process."""
 
-    _name = "hccl"
     _private_variables = ("ID", "HLS_MODULE_ID")  # The bridge keeps them if set, and all ranks would take one card.
 
     def obstacle(self, accelerator: Accelerator, devices: int) -> str | None:

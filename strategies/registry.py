@@ -25,8 +25,6 @@ def register(name: str, cls: type[Strategy] | None = None, *, override: bool = F
     taken = name in (*_BUILT_IN, *DDP_NAMES) or _registered.get(name, cls) is not cls
     if name == "auto" or (taken and not override):
         raise MisconfigurationException(f"The strategy name {name!r} is taken. Choose another, or pass override=True.")
-    if "_name" not in vars(cls):
-        cls._name = name
     _registered[name] = cls
     return cls
 
@@ -50,7 +48,13 @@ def lookup(name: str) -> type[Strategy]:
 
 
 def name_of(strategy: Strategy) -> str:
-    return strategy._name or type(strategy).__name__.removesuffix("Strategy").lower()
+    """The name of the nearest class that has one, so that a subclass of DDPStrategy is still "ddp"."""
+    for cls in type(strategy).__mro__:
+        if registered := next((name for name, known in _registered.items() if known is cls), None):
+            return registered
+        if (own := cls.__module__.removeprefix("accel.strategies.")) != cls.__module__ and own in _BUILT_IN:
+            return own
+    return type(strategy).__name__.removesuffix("Strategy").lower()
 
 
 def _plugins() -> dict[str, Callable[[], Any]]:

@@ -20,7 +20,6 @@ from accel.strategies.base import Strategy
 class XLAStrategy(Strategy):
     """Joins one batch for each device, and shards the result by its first dimension. A step sees the joined batch."""
 
-    _name = "xla"
     _mesh: Any = None
 
     def __init__(self, **lacking: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ _MPI_VARIABLES = (  # Rank, world size, local rank, local size.
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI.
 )
+PROGRAM = "the program's own process group"
 _SHELL_JOB_NAMES = ("bash", "zsh", "sh", "interactive")
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive steps above this.
 _SIZE_OPTIONS = {
@@ -25,12 +27,13 @@ _SIZE_OPTIONS = {
 @dataclass(frozen=True)
 class Cluster:
     launcher: str
-    """One of "accel", "torchrun", "slurm", "mpi", or "environment" for RANK and WORLD_SIZE set by anything else."""
+    """One of "accel", "torchrun", "slurm", "mpi", "environment" for variables set by anything else, or `PROGRAM`."""
     rank: int
     local_rank: int
     node_rank: int
     world_size: int
     local_world_size: int
+    """0 for `PROGRAM`, which tells nothing of nodes."""
 
     def variables(self) -> dict[str, str]:
         """This place under torchrun's names, which other libraries read too."""
@@ -57,10 +60,17 @@ def detect_cluster(environ: Mapping[str, str] = os.environ) -> Cluster | None:
             f"The launcher's variables ({cluster.launcher}) do not fit together: rank {cluster.rank} of "
             f"{cluster.world_size}, local rank {cluster.local_rank} of {cluster.local_world_size}. Correct them."
         )
-    return cluster
+    return cluster or _from_process_group()
 
 
 def check_cluster(cluster: Cluster, devices: int, num_nodes: int) -> None:
+    if cluster.launcher == PROGRAM:
+        if cluster.world_size % devices or num_nodes not in (1, cluster.world_size // devices):
+            raise MisconfigurationException(
+                f"devices={devices} and num_nodes={num_nodes} do not fit the {cluster.world_size} ranks of the process "
+                "group that the program has started. Set devices to the number of ranks on each node."
+            )
+        return
     if cluster.local_world_size != devices:
         problem = f"devices={devices}, but {cluster.local_world_size} process(es) were started on this node"
         remedy = f"Set devices={cluster.local_world_size}"
@@ -106,6 +116,13 @@ def _from_torch_variables(environ: Mapping[str, str]) -> Cluster | None:
     local_size = _number(environ, "LOCAL_WORLD_SIZE", world if "LOCAL_RANK" in environ else 1)
     node = _number(environ, "GROUP_RANK", rank // max(local_size, 1))
     return Cluster(launcher, rank, _number(environ, "LOCAL_RANK", 0), node, world, local_size)
+
+
+def _from_process_group() -> Cluster | None:
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    return Cluster(PROGRAM, dist.get_rank(), 0, 0, dist.get_world_size(), 0)
 
 
 def _from_mpi(environ: Mapping[str, str]) -> Cluster | None:

@@ -40,6 +40,10 @@ class Communicator:
     def all_equal(self, what: str, obj: Any) -> bool:
         return not self.any(what, obj != self.broadcast(what, obj))
 
+    def agree(self, what: str, checksum: int) -> bool:
+        """Whether a 32-bit number is the same on all ranks. It is one `sum`."""
+        return True
+
     def together(self, what: str, work: Callable[[], T]) -> T:
         """Do `work` on each rank. If it fails on any, raise on all."""
         return work()

@@ -4,7 +4,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,17 +20,19 @@ T = TypeVar("T")
 IDLE = "the end of its batches"
 """The exchange in which a rank waits once it has run out of batches. It answers the user's collectives from there."""
 _ANSWERED_WHEN_IDLE = ("barrier", "broadcast", "reduce", "all_gather", "all_cat")
-_VALUES, _PASSENGERS = 16, 4
+_VALUES, _DEFERRED = 16, 4
 
 
 class Group(Communicator):
-    """Each exchange opens with one all-reduce of the same size, which also shows whether all ranks are in the same."""
+    """Each exchange opens with one all-reduce of a fixed size, which shows whether all ranks make that exchange."""
 
     def __init__(self, topology: Topology, membership: Membership, process_group: "dist.ProcessGroup") -> None:
         super().__init__(topology)
         self.process_group = process_group
+        self.before_exchange: Callable[[str], None] | None = None
+        """Called with each exchange's name, so that collectives which other ranks wait for on the device come first."""
         self._membership = membership
-        self._passengers: list[float] | None = None
+        self._deferred: list[float] | None = None
 
     @contextmanager
     def waiting(self, what: str) -> Iterator[None]:
@@ -44,12 +46,12 @@ class Group(Communicator):
         return self._meet(what, values)[1]
 
     def sum_with_next(self, what: str, *values: float) -> Callable[[], list[float]]:
-        self._passengers = passengers = _padded(values, _PASSENGERS)
+        self._deferred = deferred = _padded(values, _DEFERRED)
 
         def result() -> list[float]:
-            if self._passengers is passengers:
+            if self._deferred is deferred:
                 self.sum(what)
-            return passengers[: len(values)]
+            return deferred[: len(values)]
 
         return result
 
@@ -89,6 +91,11 @@ class Group(Communicator):
             dist.broadcast(_as_tensor(payload), source, self.process_group)
         return obj if sends else pickle.loads(payload)
 
+    def agree(self, what: str, checksum: int) -> bool:
+        halves = divmod(checksum, 2**16)  # Small enough for float64 to sum their squares exactly.
+        ranks, *sums = map(int, self.sum(what, 1, *halves, *(half**2 for half in halves)))
+        return all(ranks * squares == total**2 for total, squares in zip(sums[:2], sums[2:], strict=True))
+
     def together(self, what: str, work: Callable[[], T]) -> T:
         own: Exception | None = None
         try:
@@ -99,29 +106,37 @@ class Group(Communicator):
             raise on_all_ranks(own or first)
         return result
 
-    def _meet(self, what: str, values: Sequence[float]) -> tuple[str, list[float]]:
-        code = _code(what)
-        passengers, self._passengers = self._passengers, None
-        numbers = [code > 0, code, code**2, *_padded(values, _VALUES), *_padded(passengers or (), _PASSENGERS)]
-        message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        with self.waiting(what):
-            self.process_group.allreduce([message]).wait()
-        active, codes, squares, *sums = message.tolist()
-        if passengers:
-            passengers[:] = sums[_VALUES:]
-        return self._common_name(what, int(active), int(codes), int(squares)), sums[: len(values)]
-
-    def _common_name(self, what: str, active: int, codes: int, squares: int) -> str:
-        if active * squares == codes**2:  # The codes of the ranks that are not idle have no variance.
-            if active in (0, self.topology.world_size):
-                return what
-            for name in _ANSWERED_WHEN_IDLE:
-                if _code(name) * active == codes:
-                    return name
+    def report_mismatch(self, what: str) -> NoReturn:
+        """Raise, naming where each rank is. All ranks call it, once they know that they are in different places."""
         places = self.gather("the report of a mismatch", f"{what}, at {users_line()}")
         lines = [f"  rank {rank}: {place}" for rank, place in enumerate(places)]
         advice = "Every rank must make the same collective calls, backward passes and optimizer steps, in one order."
         raise on_all_ranks(RankMismatchError("\n".join(["The ranks are out of step:", *lines, advice])))
+
+    def _meet(self, what: str, values: Sequence[float]) -> tuple[str, list[float]]:
+        """The all-reduce that opens an exchange. Returns the exchange's name and the sums of `values`."""
+        if self.before_exchange:
+            self.before_exchange(what)
+        code = _code(what)
+        deferred, self._deferred = self._deferred, None
+        header = [code == 0, code > 0, code, code**2]
+        numbers = [*header, *_padded(values, _VALUES), *_padded(deferred or (), _DEFERRED)]
+        message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        with self.waiting(what):
+            self.process_group.allreduce([message]).wait()
+        idle, active, codes, squares, *sums = message.tolist()
+        if deferred:
+            deferred[:] = sums[_VALUES:]
+        return self._common_name(what, int(idle), int(active), int(codes), int(squares)), sums[: len(values)]
+
+    def _common_name(self, what: str, idle: int, active: int, codes: int, squares: int) -> str:
+        if active * squares == codes**2:  # Zero variance: all ranks that are not idle sent the same code.
+            if not (idle and active):
+                return what
+            for name in _ANSWERED_WHEN_IDLE:
+                if _code(name) * active == codes:
+                    return name
+        self.report_mismatch(what)
 
 
 def _code(what: str) -> int:

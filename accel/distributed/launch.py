@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from accel.distributed.cluster import Cluster, check_cluster, detect_cluster, meeting_point
+from accel.distributed.cluster import PROGRAM, Cluster, check_cluster, detect_cluster, meeting_point
 from accel.distributed.command import own_command
 from accel.distributed.coordinator import Coordinator, show
 from accel.distributed.diagnosis import describe_exit, name_ranks
@@ -44,6 +44,8 @@ def join(devices: int, num_nodes: int, timeout: timedelta, private_variables: Se
             f"srun, mpirun, or on each node `torchrun --nnodes={num_nodes} --nproc-per-node={devices} "
             "--node-rank=NODE --master-addr=HOST train.py`."
         )
+    if cluster and (cluster.launcher == PROGRAM or (dist.is_initialized() and dist.get_backend() == "fake")):
+        return Membership(cluster, _store_for_one_rank())  # The ranks have met already, and are not supervised.
     if devices * num_nodes == 1:
         _listen_on_loopback()
         return Membership(cluster or Cluster("accel", 0, 0, 0, 1, 1), _store_for_one_rank())

@@ -1,129 +1,201 @@
-"""Summing gradients over the ranks, bucket by bucket while backward still runs.
+"""Summing gradients over the replicas, bucket by bucket while backward still runs.
 
 torch's DistributedDataParallel must know before the forward pass that a backward pass will follow and which
 parameters it reaches, and it weights all ranks alike. This one needs none of that: what has not arrived when
 backward ends counts as zero.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.errors import MisconfigurationException
-
 _KEPT_LAYOUTS = 4
 
 
 class _Bucket:
-    """One flat tensor for several gradients, then one flag each: whether any rank had that gradient."""
+    """Gradients that are summed in one message, followed by `flags` numbers that are summed with them."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], reduce_dtype: torch.dtype | None, flags: int) -> None:
         self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters]
-        self.flat = parameters[0].new_zeros(sum(sizes) + len(parameters), requires_grad=False)
-        *parts, self.flags = self.flat.split([*sizes, len(parameters)])
-        # Each view has its parameter's strides, as autograd's own gradients do.
-        layouts = [torch.empty_like(parameter, device="meta") for parameter in parameters]
-        self.views = [part.as_strided(like.shape, like.stride()) for part, like in zip(parts, layouts, strict=True)]
-        self.awaited: set[int] = set()
-        self.work: Any = None
+        self._places: dict[int, tuple[torch.Size, tuple[int, ...], int]] = {}
+        self._length = 0
+        for parameter in parameters:
+            # A gradient has its parameter's strides, as autograd's own do.
+            strides = torch.empty_like(parameter, device="meta").stride()
+            self._places[id(parameter)] = parameter.shape, strides, self._length
+            self._length += parameter.numel()
+        self._flags, self._dtype = flags, parameters[0].dtype
+        self._sent_dtype = reduce_dtype if reduce_dtype and self._dtype.is_floating_point else self._dtype
+        self._flat: Any = None
+        self._work: Any = None
+        self.taken: dict[int, Tensor] = {}
+        """This rank's gradients that are in the message so far, by their parameter's id."""
 
-    def send(self, factor: float, group: "dist.ProcessGroup") -> None:
-        self.flags.fill_(1)
-        for index, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
-            if parameter.grad is None:
-                view.zero_()
-                self.flags[index].zero_()
-            else:
-                torch.mul(parameter.grad.to_dense(), factor, out=view)
-        self.work = dist.all_reduce(self.flat, group=group, async_op=True)
+    @property
+    def is_full(self) -> bool:
+        return len(self.taken) == len(self.parameters)
 
-    def receive(self) -> None:
-        self.work.wait()
-        self.work = None
-        # Reading the flags waits for the device, so only a rank that lacks a gradient does it.
-        complete = all(parameter.grad is not None for parameter in self.parameters)
-        used = [True] * len(self.views) if complete else self.flags.tolist()
-        for parameter, view, is_used in zip(self.parameters, self.views, used, strict=True):
-            parameter.grad = view if is_used else None
+    def take(self, parameter: Tensor, factor: float) -> None:
+        """Move the parameter's gradient into the message, so that it is never in memory twice."""
+        if (gradient := parameter.grad) is None:
+            return
+        parameter.grad = None
+        if gradient.layout != torch.strided:
+            gradient = gradient.to_dense()
+        if id(parameter) in self.taken:
+            self.taken[id(parameter)].add_(gradient * factor)
+        else:
+            self.taken[id(parameter)] = torch.mul(gradient, factor, out=self._view(parameter))
+
+    def send(self, factor: float, group: "dist.ProcessGroup", flags: list[bool] | None = None) -> None:
+        for parameter in self.parameters:
+            self.take(parameter, factor)
+            if id(parameter) not in self.taken:
+                self._view(parameter).zero_()
+        if flags is not None:
+            self._flat[self._length :].copy_(torch.tensor(flags, device="cpu"), non_blocking=True)
+        self._work = dist.all_reduce(self._flat, group=group, async_op=True)
+
+    def receive(self) -> tuple[list[Tensor], Tensor]:
+        """The summed gradients and flags."""
+        self._work.wait()
+        self._flat = self._flat.to(self._dtype)
+        own = self.taken if self._sent_dtype == self._dtype else {}
+        gradients = [own[id(each)] if id(each) in own else self._view(each) for each in self.parameters]
+        flags = self._flat[self._length :]
+        self.clear()
+        return gradients, flags
+
+    def clear(self) -> None:
+        """Each pass gets new memory, because the user may have kept the gradients of the last one."""
+        self._flat = self._work = None
+        self.taken = {}
+
+    def _view(self, parameter: Tensor) -> Tensor:
+        if self._flat is None:
+            self._flat = torch.empty(self._length + self._flags, dtype=self._sent_dtype, device=parameter.device)
+        return self._flat.as_strided(*self._places[id(parameter)])
 
 
 class Reducer:
-    def __init__(
-        self, group: "dist.ProcessGroup", bucket_bytes: int, waiting: Callable[[str], AbstractContextManager[None]]
-    ) -> None:
-        self._group, self._bucket_bytes, self._waiting = group, bucket_bytes, waiting
-        self._layouts: dict[tuple[int, ...], list[_Bucket]] = {}
-        self._hooks: dict[int, Any] = {}
-        self._buckets: list[_Bucket] = []
-        self._bucket_of: dict[int, _Bucket] = {}
-        self._sent = 0
-        self._factor: Callable[[], float] = float
+    """All ranks send the same buckets in the same order, which is all that pairs one rank's with another's.
 
-    def begin(self, parameters: list[Tensor], factor: Callable[[], float], overlap: bool) -> None:
+    The last bucket waits until backward has ended, and carries two flags for every parameter: whether the rank had a
+    gradient for it, and whether more arrived after its bucket had left, as under reentrant checkpointing.
+    """
+
+    def __init__(
+        self,
+        group: "dist.ProcessGroup",
+        bucket_bytes: int,
+        reduce_dtype: torch.dtype | None,
+        waiting: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
+        self._group, self._bucket_bytes, self._reduce_dtype, self._waiting = group, bucket_bytes, reduce_dtype, waiting
+        self._layouts: dict[tuple[int, ...], list[_Bucket]] = {}
+        self._sent = 0
+        self.sends_early = False
+        """Whether full buckets leave during the current backward pass. A rank may switch it off on its own."""
+
+    def forget_layouts(self) -> None:
+        self._layouts.clear()
+
+    @contextmanager
+    def reducing(self, parameters: list[Tensor], factor: float, overlap: bool) -> Iterator[None]:
+        """Afterwards each gradient is the sum of `factor` times the ranks' own, or None if no rank had one."""
         key = tuple(map(id, parameters))
-        if key not in self._layouts:
+        buckets = self._layouts.get(key, [])
+        arrivals: list[Tensor] = []
+        watches = overlap and len(buckets) > 1
+        self._sent, self.sends_early = 0, watches
+        try:
+            with ExitStack() as hooks:
+                # Registered anew for each pass, so that the user's own hooks come first and still find the gradient.
+                for parameter in () if buckets else parameters:
+                    hooks.callback(parameter.register_post_accumulate_grad_hook(arrivals.append).remove)
+                for index, bucket in enumerate(buckets if watches else ()):
+                    hook = self._arrival_hook(buckets, index, factor)
+                    for parameter in bucket.parameters:
+                        hooks.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+                yield
+            if parameters:
+                with torch.no_grad(), self._waiting("the sum of the gradients"):
+                    buckets = buckets or self._lay_out(key, parameters, arrivals)
+                    self._finish(buckets, factor, watches)
+        finally:
+            self.sends_early = False
+            for bucket in buckets:
+                bucket.clear()
+
+    def _arrival_hook(self, buckets: list[_Bucket], index: int, factor: float) -> Callable[[Tensor], None]:
+        def arrived(parameter: Tensor) -> None:
+            if index < self._sent:  # The gradient stays where it is, for `_finish` to send.
+                return
+            with torch.no_grad():
+                buckets[index].take(parameter, factor)
+                while self.sends_early and self._sent < len(buckets) - 1 and buckets[self._sent].is_full:
+                    buckets[self._sent].send(factor, self._group)
+                    self._sent += 1
+
+        return arrived
+
+    def _finish(self, buckets: list[_Bucket], factor: float, may_be_late: bool) -> None:
+        for bucket in buckets[self._sent : -1]:
+            bucket.send(factor, self._group)
+        for parameter in buckets[-1].parameters:
+            buckets[-1].take(parameter, factor)
+        parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
+        used = [id(parameter) in bucket.taken for bucket in buckets for parameter in bucket.parameters]
+        late = [parameter.grad is not None for parameter in parameters]
+        buckets[-1].send(factor, self._group, used + late)
+        sums: list[Tensor] = []
+        for bucket in buckets:
+            gradients, flags = bucket.receive()
+            sums += gradients
+        if may_be_late or not all(used):  # Reading the flags waits for the device.
+            counts = flags.tolist()
+            used, late = counts[: len(used)], counts[len(used) :]
+        for parameter, total, is_used, is_late in zip(parameters, sums, used, late, strict=True):
+            if is_late:
+                rest = total.new_zeros(total.shape)
+                if parameter.grad is not None:
+                    rest.add_(parameter.grad, alpha=factor)
+                dist.all_reduce(rest, group=self._group)
+                total.add_(rest)
+            parameter.grad = total if is_used else None
+
+    def _lay_out(self, key: tuple[int, ...], parameters: list[Tensor], arrivals: list[Tensor]) -> list[_Bucket]:
+        """Buckets in the order in which rank 0's gradients arrived. Parameters that got none there come last."""
+        arrived = {id(parameter): place for place, parameter in enumerate(arrivals)}
+        unused = len(arrivals) + len(parameters)
+        own = [bool(arrivals), *(arrived.get(id(each), unused - index) for index, each in enumerate(parameters))]
+        message = torch.tensor(own, dtype=torch.int32, device=parameters[0].device)
+        dist.broadcast(message, group=self._group, group_src=0)
+        is_observed, *places = message.tolist()
+
+        filling: dict[Any, tuple[list[int], int]] = {}
+        groups: list[list[int]] = []
+        for index in sorted(range(len(parameters)), key=places.__getitem__):
+            parameter = parameters[index]
+            kind = parameter.dtype, parameter.device.type
+            members, size = filling.get(kind, ([], self._bucket_bytes))
+            if size >= self._bucket_bytes:
+                members, size = [], 0
+                groups.append(members)
+            members.append(index)
+            filling[kind] = members, size + parameter.numel() * parameter.element_size()
+        groups.sort(key=lambda members: places[members[-1]])
+        flags = [0] * (len(groups) - 1) + [2 * len(parameters)]
+        buckets = [
+            _Bucket([parameters[index] for index in members], self._reduce_dtype, count)
+            for members, count in zip(groups, flags, strict=True)
+        ]
+        if is_observed or len(buckets) == 1:  # Else rank 0 ran no backward pass, and a later one shows the order.
             if len(self._layouts) == _KEPT_LAYOUTS:  # Gradual unfreezing never returns to an old one.
                 del self._layouts[next(iter(self._layouts))]
-            self._layouts[key] = self._lay_out(parameters)
-        self._buckets, self._sent, self._factor = self._layouts[key], 0, factor
-        if overlap and len(self._buckets) > 1:
-            for bucket in self._buckets:
-                bucket.awaited = set(map(id, bucket.parameters))
-                self._bucket_of.update(dict.fromkeys(bucket.awaited, bucket))
-            for parameter in parameters:
-                if id(parameter) not in self._hooks:
-                    self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._arrived)
-
-    def finish(self) -> None:
-        self._bucket_of.clear()
-        self._send(everything=True)
-        with self._waiting("the sum of the gradients"):
-            for bucket in self._buckets:
-                bucket.receive()
-
-    def close(self) -> None:
-        for hook in self._hooks.values():
-            hook.remove()
-        self._hooks.clear()
-        self._layouts.clear()
-        self._buckets = []
-
-    def _arrived(self, parameter: Tensor) -> None:
-        if (bucket := self._bucket_of.get(id(parameter))) is None:
-            return
-        if bucket.work is not None:
-            raise MisconfigurationException(
-                "A parameter got a second gradient after its first was sent to the other ranks. Checkpoint activations "
-                "with use_reentrant=False, or pass DDPStrategy(overlap=False)."
-            )
-        bucket.awaited.discard(id(parameter))
-        self._send(everything=False)
-
-    def _send(self, everything: bool) -> None:
-        # Always in the same order, since that is all that pairs one rank's bucket with another's.
-        with torch.no_grad():
-            while self._sent < len(self._buckets) and (everything or not self._buckets[self._sent].awaited):
-                self._buckets[self._sent].send(self._factor(), self._group)
-                self._sent += 1
-
-    def _lay_out(self, parameters: list[Tensor]) -> list[_Bucket]:
-        def kind(parameter: Tensor) -> str:
-            return f"{parameter.dtype} {parameter.device.type}"
-
-        groups: list[list[Tensor]] = []
-        # Backward reaches the last parameters first.
-        for _, alike in groupby(sorted(parameters, key=kind)[::-1], key=kind):
-            filled = self._bucket_bytes
-            for parameter in alike:
-                if filled >= self._bucket_bytes:
-                    groups.append([])
-                    filled = 0
-                groups[-1].append(parameter)
-                filled += parameter.numel() * parameter.element_size()
-        return [_Bucket(group) for group in groups]
+            self._layouts[key] = buckets
+        return buckets

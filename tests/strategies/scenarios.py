@@ -16,49 +16,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.fsdp
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from accel.callbacks import ModelCheckpoint
-from accel.strategies import DDPStrategy, FSDPStrategy
 from accel.utilities import CheckpointError, MisconfigurationException, RankMismatchError
 from tests import toys
+from tests.strategies import agreement, branching  # noqa: F401
+from tests.strategies.harness import RANKS, SCENARIOS, STRATEGIES, fitted, rank, scenario, trainer
 from tests.toys import Regression, Rows, Validated, assert_same_weights, dataset, loader, plain_fit
 from tests.trainer.test_numbers import ADAMW, GAN, ByTokens, Echoing, plain_gan
 from tests.trainer.test_resume import LOADERS, train
-
-SCENARIOS = {}
-RANKS = int(sys.argv[1]) if __name__ == "__main__" else 2
-STRATEGIES = {
-    "ddp": partial(DDPStrategy, timeout=60),
-    "buckets": partial(DDPStrategy, timeout=60, bucket_cap_mb=1e-5),
-    "fsdp": partial(FSDPStrategy, timeout=60),
-}
-
-
-def scenario(*strategies):
-    def add(function):
-        for name in strategies or ["ddp"]:
-            SCENARIOS[f"{function.__name__}[{name}]"] = partial(function, name)
-        return function
-
-    return add
-
-
-def trainer(strategy, **arguments):
-    return toys.trainer(
-        devices=RANKS, strategy=STRATEGIES[strategy]() if isinstance(strategy, str) else strategy, **arguments
-    )
-
-
-def fitted(strategy, model, batches, ckpt_path=None, **arguments):
-    trainer(strategy, **arguments).fit(model, batches, ckpt_path=ckpt_path)
-    return model
-
-
-def rank():
-    return dist.get_rank()
 
 
 @scenario("ddp", "buckets", "fsdp")
@@ -381,7 +349,7 @@ def one_rank_logs_a_key(strategy):
     assert (metrics["lonely_epoch"], metrics["lonely_step"], metrics["rank"]) == (8, 9, (RANKS - 1) / 2)
 
 
-@scenario("ddp", "buckets", *["fsdp"] * hasattr(torch.distributed.fsdp.FSDPModule, "set_reduce_scatter_unused_params"))
+@scenario("ddp", "buckets", "fsdp")
 def parameters_without_a_gradient(strategy):
     class Branching(Regression):
         def __init__(self):

@@ -1,0 +1,52 @@
+"""Finding the collectives that a backward pass will run, before it starts."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+_KEY = "accel collectives"
+_COLLECTIVE_NAME = re.compile("gather|reduce|scatter|broadcast|all_?to_?all|sync", re.IGNORECASE)
+_counter = itertools.count()
+
+
+class Mark(NamedTuple):
+    order: int
+    what: str
+    anchor: Tensor | None
+    """A tensor that the backward pass must reach too, if it reaches the marked one."""
+
+
+def mark(tensors: Iterable[Tensor], what: str, anchor: Tensor | None = None) -> None:
+    """Note that a backward pass through any of these tensors communicates."""
+    note = Mark(next(_counter), what, anchor)
+    for tensor in tensors:
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.metadata.setdefault(_KEY, []).append(note)
+
+
+def marks_behind(loss: Tensor) -> list[Mark]:
+    """The marks that a backward pass from `loss` reaches, oldest first."""
+    found = {note.order: note for node in _nodes(loss) for note in node.metadata.get(_KEY, ())}
+    return [found[order] for order in sorted(found)]
+
+
+def may_communicate(loss: Tensor) -> bool:
+    """Whether the graph has an autograd Function named like a collective, as those of torch.distributed.nn are."""
+    return any(
+        isinstance(node, BackwardCFunction) and _COLLECTIVE_NAME.search(type(node).__name__) for node in _nodes(loss)
+    )
+
+
+def _nodes(loss: Tensor) -> list[Any]:
+    nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
