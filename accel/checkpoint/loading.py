@@ -2,21 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import torch
 
+from accel.checkpoint.atomic import local_path
 from accel.checkpoint.files import read_checkpoint
 from accel.checkpoint.weights import load_weights
+from accel.errors import CheckpointError
 from accel.hyperparameters import instantiate
 
-if TYPE_CHECKING:
-    from accel.trainer.datamodule import DataModule
-    from accel.trainer.module import Module
-
-M = TypeVar("M", bound="Module")
-D = TypeVar("D", bound="DataModule")
 Location = str | os.PathLike[str]
 
 
@@ -26,36 +21,37 @@ def read(path: Location, weights_only: bool | None) -> dict[str, Any]:
 
 def with_shards(checkpoint: dict[str, Any], path: Location, live: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in what a sharded checkpoint keeps outside its `meta.ckpt`. `live` has the tensors to shard them like."""
-    if not Path(path).expanduser().is_dir():
+    if not local_path(path).is_dir():
         return checkpoint
     from accel.checkpoint.sharded import load_shards
 
-    return load_shards(checkpoint, Path(path).expanduser(), live)
+    return load_shards(checkpoint, local_path(path), live)
 
 
 def load_module(
-    cls: type[M],
+    cls: type[Any],
     path: Location,
     map_location: torch.device | str | None,
     strict: bool | None,
     weights_only: bool | None,
     overrides: dict[str, Any],
-) -> M:
+) -> Any:
     if "hparams_file" in overrides:
         raise TypeError("load_from_checkpoint has no `hparams_file`. Pass the values as keyword arguments.")
     checkpoint = with_shards(read(path, weights_only), path, {})
-    module = instantiate(cls, checkpoint.get("hyper_parameters", {}), checkpoint.get("hparams_name"), overrides)
+    if "state_dict" not in checkpoint:
+        raise CheckpointError(f"{path} has no `state_dict`, so a Trainer did not save it. Load it with `Engine.load`.")
+    module = instantiate(cls, checkpoint, "", overrides)
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
     load_weights(module, checkpoint["state_dict"], module.strict_loading if strict is None else strict, path)
     return module.to(map_location) if isinstance(map_location, (str, torch.device)) else module
 
 
-def load_datamodule(cls: type[D], path: Location, weights_only: bool | None, overrides: dict[str, Any]) -> D:
+def load_datamodule(cls: type[Any], path: Location, weights_only: bool | None, overrides: dict[str, Any]) -> Any:
     checkpoint = read(path, weights_only)
     overrides.pop("map_location", None)  # A DataModule holds nothing to place.
-    saved = checkpoint.get("datamodule_hyper_parameters", {})
-    datamodule = instantiate(cls, saved, checkpoint.get("datamodule_hparams_name"), overrides)
+    datamodule = instantiate(cls, checkpoint, "datamodule_", overrides)
     if cls.__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[cls.__qualname__])
     return datamodule

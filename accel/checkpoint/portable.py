@@ -10,11 +10,12 @@ import pickle
 import re
 import sys
 from argparse import Namespace
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -91,8 +92,8 @@ def encode(value: Any, where: str = "checkpoint") -> tuple[Any, Note]:
         return _as(list(value), where, kind=kind.__name__)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return _as(tuple(value), where, kind="namedtuple", **_class_name(kind))
-    if isinstance(value, Namespace):
-        return _as(vars(value), where, kind="namespace")
+    if isinstance(value, Namespace) or kind is SimpleNamespace:
+        return _as(vars(value), where, **container_note(value))
     if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):
         return _as(config_contents(value), where, kind="omegaconf")
     if dataclasses.is_dataclass(kind) and not isinstance(value, torch.nn.Module):
@@ -101,6 +102,25 @@ def encode(value: Any, where: str = "checkpoint") -> tuple[Any, Note]:
     if kind is Unloaded:
         return repr(value), value.note
     return _pickled(value, where)
+
+
+def container_note(value: Any) -> Note:
+    """The note with which `decode` makes a container of this type from a dict of its entries."""
+    if isinstance(value, Namespace | SimpleNamespace):
+        return {"kind": "namespace" if isinstance(value, Namespace) else "simple namespace"}
+    if not isinstance(value, dict):
+        return (
+            {"kind": "dataclass", **_class_name(type(value))}
+            if dataclasses.is_dataclass(value)
+            else {"kind": "omegaconf"}
+        )
+    # A dict with attribute access. One with other state could not be rebuilt without running its code.
+    attributes = getattr(value, "__dict__", None)
+    if attributes is None or isinstance(value, OrderedDict | Counter | defaultdict):
+        return {}
+    if attributes and attributes.keys() != value.keys():
+        return {}
+    return {"kind": "dict", "attributes": bool(attributes), **_class_name(type(value))}
 
 
 def config_contents(config: Any) -> Any:
@@ -151,7 +171,7 @@ def _encode_dict(value: dict, where: str) -> tuple[Any, Note]:
     plain: Any = type(value)() if type(value) in (OrderedDict, Counter) else {}
     if type(value) is OrderedDict:
         set_state_dict_metadata(plain, encode(state_dict_metadata(value))[0])
-    note: Note = {}
+    note = container_note(value)
     for key, item in value.items():
         plain_key, key_note = encode(key, f"a key of {where}")
         if not isinstance(plain_key, Hashable) or plain_key in plain:
@@ -211,6 +231,8 @@ def decode(value: Any, note: Note, weights_only: bool, where: str = "checkpoint"
             return frozenset(value)
         case "namespace":
             return Namespace(**value)
+        case "simple namespace":
+            return SimpleNamespace(**value)
         case "numpy":
             array = np.asarray(value.numpy() if isinstance(value, torch.Tensor) else value).astype(note["dtype"])
             return array[()] if note["shape"] is None else array.reshape(note["shape"])
@@ -218,7 +240,7 @@ def decode(value: Any, note: Note, weights_only: bool, where: str = "checkpoint"
             from omegaconf import OmegaConf
 
             return OmegaConf.create(_without_interpolation(value), flags={"allow_objects": True})
-        case "enum" | "namedtuple" | "dataclass":
+        case "enum" | "namedtuple" | "dataclass" | "dict":
             return _instance(value, note, where)
         case "pickle":
             return _unpickled(note, weights_only, where)
@@ -251,8 +273,8 @@ def loaded_subclasses(base: type) -> Iterator[type]:
 
 def _instance(value: Any, note: Note, where: str) -> Any:
     kind = note["kind"]
-    base = {"enum": Enum, "namedtuple": tuple, "dataclass": object}[kind]
-    marker = {"enum": "__members__", "namedtuple": "_fields", "dataclass": "__dataclass_fields__"}[kind]
+    base = {"enum": Enum, "namedtuple": tuple, "dataclass": object, "dict": dict}[kind]
+    marker = {"enum": "__members__", "namedtuple": "_fields", "dataclass": "__dataclass_fields__", "dict": "keys"}[kind]
     named: list[Any] = [c for c in loaded_subclasses(base) if c.__qualname__ == note["name"] and hasattr(c, marker)]
     # A script's classes live in __main__ while it trains, and under the script's name once it is imported.
     found = [cls for cls in named if cls.__module__ == note["module"]] or [
@@ -262,6 +284,12 @@ def _instance(value: Any, note: Note, where: str) -> Any:
         warn(f"{where} was a {note['module']}.{note['name']}, which is not imported, so it is loaded as {value!r}.")
         return value
     cls = found[0]
+    if kind == "dict":
+        entries = dict.__new__(cls)
+        dict.update(entries, value)
+        if note["attributes"]:
+            object.__setattr__(entries, "__dict__", entries)
+        return entries
     if kind == "dataclass":
         instance = object.__new__(cls)
         for name, item in value.items():
