@@ -23,8 +23,15 @@ def on_all_ranks(error: Exception) -> Exception:
     return error
 
 
-def refuse_nul(path: str | os.PathLike[str]) -> None:
-    """Python's own error for this names no path, and some of its functions just answer False."""
+def check_path(path: str | os.PathLike[str]) -> None:
+    """Refuses what no file can be called. Python's own errors name no path, and `exists` just answers False."""
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError as error:
+        raise MisconfigurationException(
+            f"The path {os.fspath(path)!r} cannot be written in this locale's encoding, {error.encoding}. "
+            "Set PYTHONUTF8=1, or use another name."
+        ) from None
     if "\0" in os.fspath(path):
         raise MisconfigurationException(
             f"The path {os.fspath(path)!r} has a NUL character, which no file name can hold. "

@@ -1,5 +1,6 @@
 """Replacing a file so that a kill or a full disk at any moment leaves either the old one or the new one."""
 
+import itertools
 import os
 import re
 import shutil
@@ -9,19 +10,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from accel.errors import MisconfigurationException, refuse_nul
+from accel.errors import MisconfigurationException, check_path
 
 _ABANDONED_AFTER_SECONDS = 3600
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """Refuses a URL, which would otherwise become a local folder called `s3:`."""
-    refuse_nul(path)
+    check_path(path)
     if "://" in os.fspath(path):
         raise MisconfigurationException(
             f"{os.fspath(path)!r} is a URL, and accel reads and writes only local paths. Mount or copy the storage."
         )
     return Path(path).expanduser()
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """`a.txt`, `a-2.txt` and so on, for a writer that must not replace what is there."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
 
 
 def temporary_beside(path: Path) -> Path:

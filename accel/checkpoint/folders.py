@@ -8,14 +8,13 @@ import re
 import shutil
 import zipfile
 from collections.abc import Mapping
-from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from accel.checkpoint.archive import verify
-from accel.checkpoint.atomic import temporary_beside
+from accel.checkpoint.atomic import numbered, temporary_beside
 from accel.errors import CheckpointError
 from accel.notices import notice
 
@@ -67,8 +66,7 @@ def move_into_place(staging: Path, path: Path) -> None:
     if not os.path.lexists(path):
         staging.rename(path)
         return
-    endings = chain(["previous"], (f"previous-{number}" for number in count(2)))
-    names = (path.with_stem(f"{path.stem}-{ending}") for ending in endings)
+    names = numbered(path.with_stem(f"{path.stem}-previous"))
     previous = path.rename(next(name for name in names if not os.path.lexists(name)))
     try:
         staging.rename(path)

@@ -3,6 +3,7 @@
 import argparse
 
 from accel.cli.common import add_config_arguments, print_json
+from accel.notices import safe_print
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,5 +42,5 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(report.as_dict())
     else:
-        print(report)
+        safe_print(report)
     return 0 if report.ok else 1

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel.cli.common import print_json
 from accel.errors import MisconfigurationException
+from accel.notices import safe_print
 
 if TYPE_CHECKING:
     import torch
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(rows)
     else:
         width = max(len(row["name"]) for row in rows)
-        print("\n".join(f"{row['name']:<{width}}  " + f"\n{'':{width}}  ".join(_lines(row)) for row in rows))
+        safe_print("\n".join(f"{row['name']:<{width}}  " + f"\n{'':{width}}  ".join(_lines(row)) for row in rows))
     broken = any(card["error"] for row in rows for card in row["devices"])
     failed = any(not check["passed"] for row in rows for check in row.get("checks", []))
     return int(failed or (args.check and broken) or (bool(wanted) and not rows[0]["available"]))

@@ -5,7 +5,8 @@ import sys
 
 from accel.cli.check import add_quantize_argument
 from accel.cli.common import add_config_arguments, print_json
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, check_path
+from accel.notices import safe_print
 
 _CALIBRATION_BATCHES = 32
 
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.calibration_batches is not None and (args.calibration_batches < 1 or not args.quantize):
         raise MisconfigurationException("--calibration-batches is at least 1, and goes with --quantize.")
+    check_path(args.output)
     check_destination(args.output)
     require_toolchain()
     with rehearse(args) as rehearsal:
@@ -52,10 +54,10 @@ def run(args: argparse.Namespace) -> int:
                 run=not args.no_run,
             )
         except ExportError as error:
-            print(f"accel: error: {error}", file=sys.stderr)
+            safe_print(f"accel: error: {error}", file=sys.stderr)
             return 1
     if args.json:
         print_json(report.as_dict())
     else:
-        print(report)
+        safe_print(report)
     return 0

@@ -5,6 +5,7 @@ import sys
 from contextlib import redirect_stdout
 
 from accel.cli.common import add_config_arguments, config_from, print_json
+from accel.notices import safe_print
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,5 +19,5 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(plan.as_dict())
     else:
-        print(plan)
+        safe_print(plan)
     return 0

@@ -1,14 +1,12 @@
 """What makes a run repeatable: one seed on every rank, and the resolved config beside its logs."""
 
-import itertools
 import os
-from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks.base import Callback
-from accel.checkpoint.atomic import replacing
+from accel.checkpoint.atomic import numbered, replacing
 from accel.checkpoint.files import read_checkpoint
 from accel.config.loading import Config
 from accel.distributed.cluster import detect_cluster
@@ -79,9 +77,3 @@ def _save(folder: Path, content: bytes) -> Path:
     with replacing(path) as file:
         file.write(content)
     return path
-
-
-def numbered(path: Path) -> Iterator[Path]:
-    yield path
-    for number in itertools.count(2):
-        yield path.with_stem(f"{path.stem}-{number}")

@@ -3,6 +3,7 @@
 import argparse
 
 from accel.cli.common import print_json
+from accel.notices import safe_print
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
         return 0
     call_width, status_width = (max(len(row[key]) for row in rows) for key in ("call", "status"))
     for row in rows:
-        print(f"{row['call']:{call_width}}  {row['status']:{status_width}}  {row['effect']}")
+        safe_print(f"{row['call']:{call_width}}  {row['status']:{status_width}}  {row['effect']}")
     return 0

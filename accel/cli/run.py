@@ -10,7 +10,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, check_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,8 @@ def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise MisconfigurationException("Name the script: accel run [--to NAME] SCRIPT [args].")
+    check_path(words[0])
+    check_path(args.log or "")
     path = Path(words[0]).absolute()
     path = path / "__main__.py" if path.is_dir() else path
     try:

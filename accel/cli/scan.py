@@ -7,6 +7,7 @@ from pathlib import Path
 
 from accel.cli.common import print_json
 from accel.errors import MisconfigurationException
+from accel.notices import safe_print
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
                 f"{found.file}:{found.line}" if found.cell is None else f"{found.file}:cell {found.cell}:{found.line}"
             )
             effect = found.effect.removesuffix(found.fix).strip() + (f" Fix: {found.fix}" if found.fix else "")
-            print(printable(f"{place}: {found.verdict}: {found.call}: {effect}"))
+            safe_print(printable(f"{place}: {found.verdict}: {found.call}: {effect}"))
         totals = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
-        print(f"To {target.name}: {totals}. Files read: {result.files}. Skipped: {len(result.skipped)}.")
+        safe_print(f"To {target.name}: {totals}. Files read: {result.files}. Skipped: {len(result.skipped)}.")
     return 1 if counts[BLOCKING] else 0

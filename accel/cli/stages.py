@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel.cli.common import add_config_arguments, config_from, print_json
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, check_path
+from accel.notices import safe_print
 
 if TYPE_CHECKING:
     from accel.config.loading import Config
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
             config.ckpt_path = args.ckpt
         results = None if args.print_config else _run_stage(config, args)
     if args.print_config:
-        print(config.to_yaml(), end="")
+        safe_print(config.to_yaml(), end="")
     elif results is not None:
         show = _print_as_json if args.json else _print_results
         show(results)
@@ -76,14 +77,18 @@ def _run_stage(config: "Config", args: argparse.Namespace) -> dict[str, Any] | N
 
 
 def _check_files(config: "Config", args: argparse.Namespace) -> None:
+    output = getattr(args, "output", None)
+    check_path(output or "")
     if config.ckpt_path is not None:
+        check_path(config.ckpt_path)
         word = config.ckpt_path.lower()
         config.ckpt_path = word if word == "last" else os.path.expanduser(config.ckpt_path)
         if word != "last" and not os.path.exists(config.ckpt_path):
             raise MisconfigurationException(
                 f"ckpt_path: {config.ckpt_path!r} does not exist. Give a checkpoint's path, or `last` for the newest."
             )
-    output = getattr(args, "output", None)
+        if output and output.resolve() == Path(config.ckpt_path).resolve():
+            raise MisconfigurationException(f"--output {output} would overwrite the checkpoint. Name another file.")
     if output and (output.suffix != ".pt" or output.is_dir() or not output.parent.is_dir()):
         raise MisconfigurationException(
             f"--output {output} is not a .pt file in a folder that exists. For text, use --json and redirect it."
@@ -106,13 +111,13 @@ def _checkpoint(trainer: "Trainer", command: str) -> str | Path | None:
 def _save_predictions(predictions: Any, trainer: "Trainer", output: Path | None) -> dict[str, Any]:
     import torch
 
-    from accel.checkpoint.atomic import replacing
-    from accel.cli.record import numbered
+    from accel.checkpoint.archive import PICKLE_PROTOCOL
+    from accel.checkpoint.atomic import numbered, replacing
 
     path = output or next(path for path in numbered(Path(trainer.log_dir, "predictions.pt")) if not path.exists())
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        torch.save(predictions, file)
+        torch.save(predictions, file, pickle_protocol=PICKLE_PROTOCOL)
     return {"predictions": predictions, "output": path}
 
 
@@ -120,14 +125,14 @@ def _print_results(results: dict[str, Any]) -> None:
     metrics = results.get("metrics", {})
     width = max(map(len, metrics), default=0)
     for name in sorted(metrics):
-        print(f"{name:<{width}}  {metrics[name]:.5g}")
+        safe_print(f"{name:<{width}}  {metrics[name]:.5g}")
     for title, text in results.get("report", {}).items():
-        print(f"\n{title.capitalize()}:\n{text}\n")
+        safe_print(f"\n{title.capitalize()}:\n{text}\n")
     if results.get("predictions"):
-        print(f"First batch: {results['predictions'][0]!s:.600}")
+        safe_print(f"First batch: {results['predictions'][0]!s:.600}")
     for key, label in {"output": "Predictions", "config": "Config", "checkpoint": "Checkpoint"}.items():
         if results.get(key):
-            print(f"{label}: {results[key]}")
+            safe_print(f"{label}: {results[key]}")
 
 
 def _print_as_json(results: dict[str, Any]) -> None:

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import torch
 
-from accel.config.objects import Call, PathText, Reference, import_object
+from accel.config.objects import PATH_ARGUMENT, Call, PathText, Reference, import_object
 from accel.config.parsing import Node, read_scalar
-from accel.errors import did_you_mean
+from accel.errors import MisconfigurationException, check_path, did_you_mean
 from accel.notices import notice
 
 _NO_FIT: Any = object()
@@ -35,7 +35,13 @@ class Checker:
         options = _options(annotation)
         if isinstance(node.value, dict) and "class_path" in node.value:
             return self._object(node, options, key)
-        if isinstance(node.value, str) and any(_kind(option) in _PATHS for option in options):
+        takes_path = any(_kind(option) in _PATHS for option in options)
+        if isinstance(node.value, str) and (takes_path or PATH_ARGUMENT.search(key)):
+            try:
+                check_path(node.value)
+            except MisconfigurationException as error:
+                raise node.error(str(error), key) from None
+        if isinstance(node.value, str) and takes_path:
             text = os.path.expanduser(node.value)
             return PathText(text) if str in options else Path(text)
         # First the value as YAML read it; then as other types could read what was typed.

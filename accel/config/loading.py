@@ -19,7 +19,7 @@ from accel.config.merge import SECTIONS, apply_override, interpolate, merge, nor
 from accel.config.objects import Call, Reference, build, write_down
 from accel.config.parsing import Node, parse_yaml, read_scalar
 from accel.config.textfiles import read_text
-from accel.errors import MisconfigurationException, did_you_mean
+from accel.errors import MisconfigurationException, check_path, did_you_mean
 from accel.notices import notice
 from accel.randomness import seed_everything
 from accel.trainer.arguments import refuse_unknown
@@ -173,6 +173,7 @@ def _shipped() -> dict[str, Path]:
 
 
 def _locate(source: str, folder: Path) -> Path:
+    check_path(source)
     path = folder / os.path.expanduser(source)
     shipped = _shipped()
     name = source.lower().removesuffix(".yaml")

@@ -8,7 +8,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from accel.config.parsing import MAX_DEPTH, Node, Size, parse_yaml, read_scalar
+from accel.config.expansion import Expansion
+from accel.config.parsing import MAX_DEPTH, Node, Size, parse_yaml, read_scalar, wrap
 from accel.errors import MisconfigurationException
 
 SECTIONS = ("seed_everything", "trainer", "model", "data", "ckpt_path", "fallback")
@@ -84,15 +85,21 @@ def interpolate(tree: Node) -> Node:
     from omegaconf import OmegaConf
 
     _expanded_size(tree, tree, {}, 0)
+    expansion = Expansion()
     try:
-        resolved = OmegaConf.to_container(OmegaConf.create(tree.plain()), resolve=True, throw_on_missing=True)
+        with expansion.counting():
+            resolved = OmegaConf.to_container(OmegaConf.create(tree.plain()), resolve=True, throw_on_missing=True)
     except Exception as error:  # A resolver may raise anything.
         key = str(getattr(error, "full_key", None) or "")
         node = _find(tree, _split(key)) or tree
+        expansion.size.check(node.origin)
         if node.value == "???":
             raise node.error(f"this needs a value. Add {key}=VALUE to the command.", key) from None
         raise node.error(f"cannot resolve {node.plain()!r:.80}: {str(error).splitlines()[0]:.200}", key) from None
-    return _attach(resolved, tree, tree)
+    expansion.size.check(tree.origin)  # A resolver may have caught the error.
+    result = _attach(resolved, tree, tree)
+    result.size.check(tree.origin)
+    return result
 
 
 def _from_command_line(node: Node) -> Node:
@@ -120,13 +127,8 @@ def _attach(resolved: Any, node: Node, tree: Node) -> Node:
         whole = re.fullmatch(r"\$\{([\w.-]+)\}", node.value)
         if whole and (source := _find(tree, _split(whole[1]))):
             return replace(_attach(resolved, source, tree), origin=node.origin, inherited=node.inherited)
-        return replace(_wrap(resolved, node.origin), inherited=node.inherited)
+        return replace(wrap(resolved, node.origin), inherited=node.inherited)
     return node.with_children({key: _attach(resolved[key], child, tree) for key, child in node.children.items()})
-
-
-def _wrap(value: Any, origin: str) -> Node:
-    node = Node(list(value) if isinstance(value, tuple) else value, origin)
-    return node.with_children({key: _wrap(child, origin) for key, child in node.children.items()})
 
 
 def _expanded_size(node: Node, tree: Node, known: dict[int, Size | None], depth: int) -> Size:

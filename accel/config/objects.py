@@ -18,7 +18,7 @@ from accel.config.parsing import Node
 from accel.errors import MisconfigurationException, did_you_mean
 
 _OWN_PACKAGES = ("callbacks", "loggers", "strategies", "accelerators", "profilers")
-_PATH_ARGUMENT = re.compile(r"(path|dir|directory|folder|root|file)s?$")
+PATH_ARGUMENT = re.compile(r"(path|dir|directory|folder|root|file)s?$")
 
 
 class PathText(str):
@@ -94,7 +94,7 @@ def write_down(value: Any, *, absolute_paths: bool, argument: str = "") -> Any:
 
 def _names_a_path(value: Any, argument: str) -> bool:
     looks_like_one = re.search(r"\w/|\w\\|\w\.\w+$", str(value))
-    return isinstance(value, Path | PathText) or bool(_PATH_ARGUMENT.search(argument) or looks_like_one)
+    return isinstance(value, Path | PathText) or bool(PATH_ARGUMENT.search(argument) or looks_like_one)
 
 
 def import_object(node: Node, key: str, folders: list[Path]) -> Reference:

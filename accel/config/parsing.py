@@ -92,6 +92,12 @@ class Size:
             )
 
 
+def wrap(value: Any, origin: str) -> Node:
+    """Plain values as a tree of nodes."""
+    node = Node(list(value) if isinstance(value, tuple) else value, origin)
+    return node.with_children({key: wrap(child, origin) for key, child in node.children.items()})
+
+
 def read_scalar(text: str) -> Any:
     """The value of an unquoted word."""
     word = text.strip().lower().replace("\N{MINUS SIGN}", "-")

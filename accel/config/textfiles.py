@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, check_path
 from accel.notices import notice
 
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
@@ -21,6 +21,7 @@ _SAMPLE = 4096
 
 def read_text(path: Path, *, max_megabytes: int) -> str:
     """The file's text, with `\\n` for every line end and no byte-order mark."""
+    check_path(path)
     limit = max_megabytes * 2**20
     if path.is_dir():
         raise MisconfigurationException(f"{path} is a folder. Name a file.")

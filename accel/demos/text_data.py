@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
+from accel.checkpoint.atomic import local_path
 from accel.config.textfiles import read_text
 from accel.errors import MisconfigurationException
 from accel.notices import notice
@@ -44,7 +45,7 @@ class TextData(DataModule):
         self.batch_size = batch_size
         self.windows_per_epoch = windows_per_epoch
 
-        text = language_reference() if path is None else _read(Path(path).expanduser())
+        text = language_reference() if path is None else _read(local_path(path))
         held_out = len(text) // _HELD_OUT_PARTS
         if held_out <= context:
             raise MisconfigurationException(

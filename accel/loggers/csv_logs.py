@@ -107,6 +107,7 @@ class MetricsFile:
     def save(self) -> None:
         if not self.pending:
             return
+        self._columns = self._read_columns() or self._columns  # Another job that resumed this log may have added some.
         columns = sorted({*self._columns, *chain.from_iterable(self.pending)})
         if set(columns) == set(self._columns) and self._path.exists():
             self._append()
@@ -136,7 +137,10 @@ class MetricsFile:
         if dropped:
             names = (self._path.with_name(f"{self._path.name}.dropped-{number}") for number in count(1))
             aside = next(path for path in names if not path.exists())
-            self._replace(aside, columns, dropped)
+            if kept:
+                self._replace(aside, columns, dropped)
+            else:  # It may be another program's file, so it keeps every byte.
+                self._path.rename(aside)
             notice(
                 f"{len(dropped)} rows of {self.metrics_file_path} are not part of this run; they are in {aside.name}."
             )
@@ -144,9 +148,15 @@ class MetricsFile:
         if kept:
             self._replace(self._path, columns, kept)
         else:
-            self._path.unlink()
+            self._path.unlink(missing_ok=True)
         self.rows = len(kept)
         self.last_step = max((int(row["step"]) for row in kept), default=-1)
+
+    def _read_columns(self) -> list[str]:
+        if not self._path.exists():
+            return []
+        with _open_csv(self._path) as file:
+            return next(csv.reader(file), [])
 
     def _read(self) -> Iterator[Row]:
         if self._path.exists():
@@ -159,13 +169,15 @@ class MetricsFile:
         size = self._path.stat().st_size
         try:
             with open(self._path, "ab") as file:
-                file.write(text.getvalue().encode())
+                file.write(text.getvalue().encode(errors="backslashreplace"))
         except OSError:
             os.truncate(self._path, size)  # A full disk must not leave half a row.
             raise
 
     def _replace(self, path: Path, columns: list[str], rows: Iterable[Row]) -> None:
-        with replacing(path, "w", durable=bool(self._columns), encoding="utf-8", newline="") as file:
+        with replacing(
+            path, "w", durable=bool(self._columns), encoding="utf-8", errors="backslashreplace", newline=""
+        ) as file:
             writer = csv.DictWriter(file, columns, extrasaction="ignore")
             writer.writeheader()
             writer.writerows(rows)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from accel.checkpoint.atomic import local_path, replacing
-from accel.errors import MisconfigurationException
-from accel.loggers.base import Logger, agreed, is_rank_zero, plain
+from accel.checkpoint.atomic import local_path, numbered, replacing
+from accel.checkpoint.values import without_addresses
+from accel.errors import MisconfigurationException, check_path
+from accel.loggers.base import Logger, agreed, flat, is_rank_zero, plain
 from accel.notices import notice
 
 # A version number says nothing about whose folder it is, once folders have been moved or deleted. This file does.
@@ -19,10 +20,13 @@ class FolderLogger(Logger):
     def __init__(self, save_dir: str | os.PathLike[str], name: str | None, version: int | str | None) -> None:
         self._save_dir = str(local_path(save_dir))
         self._name = name or ""
+        check_path(os.path.join(self._save_dir, self._name, str(version or "")))
         self._version = version
         self._version_is_given = version is not None
         self._run_id: str | None = None
         self._hparams: dict[str, Any] = {}
+        self._hparams_file: Path | None = None  # This logger wrote it, and may add to it.
+        self._may_change_hparams = False  # Whether it wrote that file in the present run.
 
     @property
     def name(self) -> str:
@@ -66,6 +70,7 @@ class FolderLogger(Logger):
             return self._version, self._run_id
 
         self._version, self._run_id = agreed(broadcast, claim)
+        self._may_change_hparams = False
 
     def _claim(self) -> None:
         """Makes the folder. Of two runs that start together, each gets its own."""
@@ -84,7 +89,7 @@ class FolderLogger(Logger):
             self._run_id = self._read_id(self._version)
             if not self._run_id:
                 self._run_id = os.urandom(8).hex()
-                (self._folder(self._version) / _ID_FILE).write_text(self._run_id)
+                (self._folder(self._version) / _ID_FILE).write_text(self._run_id, "utf-8")
         except OSError as error:
             raise MisconfigurationException(
                 f"Cannot write logs to {self.root_dir}: {error}. Choose another `default_root_dir` or `save_dir`."
@@ -99,20 +104,49 @@ class FolderLogger(Logger):
 
     def _read_id(self, version: int | str) -> str | None:
         try:
-            return (self._folder(version) / _ID_FILE).read_text()
+            return (self._folder(version) / _ID_FILE).read_text("utf-8", "replace")
         except OSError:
             return None
 
     def _write_hparams(self, params: Any) -> None:
+        """Never changes what an earlier run recorded: other values go to `hparams-2.yaml`, and so on."""
         if not is_rank_zero():
             return
         self._claim()
         self._hparams.update(plain(params) or {})
+        os.makedirs(self.log_dir, exist_ok=True)
+        first, new = Path(self.log_dir, "hparams.yaml"), _comparable(self._hparams)
+        for path in numbered(first):
+            if not os.path.lexists(path):
+                if path != first:
+                    notice(f"{first} holds other hyperparameters, so these are in {path.name}.")
+                break
+            old = _read_hparams(path)
+            if old is not None and new <= old:
+                return
+            if path == self._hparams_file and (self._may_change_hparams or (old is not None and old <= new)):
+                break
         text = "{}\n"
         if self._hparams:  # Importing yaml takes as long as many small steps.
             import yaml
 
             text = yaml.safe_dump(self._hparams, allow_unicode=True, sort_keys=False)
-        os.makedirs(self.log_dir, exist_ok=True)
-        with replacing(Path(self.log_dir, "hparams.yaml"), "w", durable=False, encoding="utf-8") as file:
+        with replacing(path, "w", durable=False, encoding="utf-8") as file:
             file.write(text)
+        self._may_change_hparams |= path != self._hparams_file
+        self._hparams_file = path
+
+
+def _comparable(hparams: dict[str, Any]) -> set[str]:
+    """An object's address differs between runs, and NaN equals nothing. As text without addresses, both compare."""
+    return {without_addresses(repr(entry)) for entry in flat(hparams).items()}
+
+
+def _read_hparams(path: Path) -> set[str] | None:
+    import yaml
+
+    try:
+        saved = yaml.safe_load(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
+    return _comparable(saved) if isinstance(saved, dict) else None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from accel.errors import check_path
 from accel.loggers.base import Silent, flat, is_rank_zero, prefixed, require, unlogged
 from accel.loggers.folder import FolderLogger
 from accel.notices import warn
@@ -29,6 +30,7 @@ class TensorBoardLogger(FolderLogger):
         self._logs_graph = log_graph
         self._default_hp_metric = default_hp_metric
         self._prefix = prefix
+        check_path(sub_dir or "")
         self._sub_dir = sub_dir
         self._options = kwargs
         self._writer: Any = None

@@ -141,7 +141,7 @@ class WandbLogger(Logger):
                     f"This W&B run began before the checkpoint was read. To go on in its run, pass id={state['id']!r}."
                 )
         with suppress(FileNotFoundError, ValueError):
-            self._last_steps = json.loads(self._steps_file().read_text())
+            self._last_steps = json.loads(self._steps_file().read_bytes())
         self._steps_before_resume = dict(self._last_steps)
 
     def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel.checkpoint.files import newest_checkpoint
-from accel.errors import MisconfigurationException, refuse_nul
+from accel.errors import MisconfigurationException, check_path
 from accel.notices import notice
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def locate(trainer: "Trainer", asked: Any) -> Any:
         )
     if asked != "last":
         if isinstance(asked, str | Path):
-            refuse_nul(asked)
+            check_path(asked)
         return asked
     if last := last_checkpoint(trainer):
         return last

@@ -9,6 +9,7 @@ import yaml
 
 from accel.cli import main
 from tests.cli.helpers import PROJECT, TINY, in_new_process, refusal, results, write_project, write_text
+from tests.strategies.runner import run
 
 
 @pytest.fixture(autouse=True)
@@ -143,3 +144,11 @@ def test_a_mistake_that_all_ranks_find_is_shown_once():
 def test_a_cuda_model_is_built_under_migration():
     project = write_project(PROJECT.replace("Linear(2, 1)", "Linear(2, 1).cuda()") + "ONE = torch.ones(1).cuda()\n")
     assert json.loads(in_new_process("fit", project, "trainer.migrate=true", "--json").stdout)["step"] == 6
+
+
+def test_accented_text_is_printed_in_an_ascii_locale():
+    Path("text.txt").write_text("éèàçé éèà " * 200, encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": None}
+    result = run(["-m", "accel", "fit", "text", "data.path=text.txt", "trainer.max_steps=1"], locale)
+    assert result.status == 0, result.output
+    assert "\\xe9" in result.output

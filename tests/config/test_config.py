@@ -301,6 +301,41 @@ def test_a_runaway_file_is_refused(text):
         load(text)
 
 
+INDIRECT = ["${${_kN}}", "${oc.select:'_N'}", "${oc.select:no,${${_kN}}}", "${oc.decode:${oc.env:LEVELN}}"]
+
+
+@pytest.mark.parametrize("form", INDIRECT)
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_indirect_interpolations_count_towards_the_limits(form, in_lists, monkeypatch):
+    def levels(count):
+        tree = {"_0": "w" * 5000}
+        for level in range(count):
+            monkeypatch.setenv(f"LEVEL{level}", f"${{_{level}}}")
+            tree[f"_k{level}"] = f"_{level}"
+            item = form.replace("N", str(level))
+            tree[f"_{level + 1}"] = [item] * 9 if in_lists else item * 9
+        return yaml.safe_dump(tree, sort_keys=False)
+
+    load(levels(1))
+    with pytest.raises(MisconfigurationException, match=r"a\.yaml.*more than"):
+        load(levels(12))
+
+
+def test_the_environment_counts_towards_the_limits(monkeypatch):
+    monkeypatch.setenv("LONG", "w" * 100_000)
+    with pytest.raises(MisconfigurationException, match=r"a\.yaml:1.*more than"):
+        load("_: " + "${oc.env:LONG}" * 30)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['ckpt_path: "a\\0"', 'fallback: "~a\\0"', 'trainer: {default_root_dir: "a\\0"}', model_with('folder: "\\0"')],
+)
+def test_a_nul_in_a_path_is_named(text):
+    with pytest.raises(MisconfigurationException, match=r"a\.yaml:\d.*NUL character"):
+        load(text)
+
+
 def test_any_text_survives_being_saved():
     generator = random.Random(0)
     pieces = [*"\\${}'\"#:-, \n\t01e.é\xa0", "${", "null", "None", "yes", "???", "\r", "\x85"]

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 from accel.errors import MisconfigurationException
 from accel.loggers import CSVLogger
-from tests.callbacks.runs import column, fit, names, rows
+from tests.callbacks.runs import Scripted, column, fit, names, rows
 from tests.loggers.resuming import EXPECTED, crash_and_resume
 
 FILE = Path("lightning_logs/version_0/metrics.csv")
@@ -111,3 +111,45 @@ def test_a_folder_that_cannot_be_made_is_named():
     Path("file").touch()
     with pytest.raises(MisconfigurationException, match="Cannot write logs to file"):
         fit(logger=CSVLogger("file"))
+
+
+def test_another_jobs_record_is_never_overwritten():
+    def job(*records):
+        logger = CSVLogger(".", version=0)
+        for record in records:
+            logger.log_hyperparams(record)
+        return {path.name: yaml.safe_load(path.read_text()).get("lr") for path in FILE.parent.glob("*.yaml")}
+
+    alike = [object(), object()]
+    assert job({"lr": 9}, {"lr": 1, "o": alike[0], "n": float("nan")}) == {"hparams.yaml": 1}
+    first = FILE.with_name("hparams.yaml").read_bytes()
+    assert job({"lr": 1}, {"o": alike[1], "n": float("nan")}) == {"hparams.yaml": 1}
+    for _ in range(2):
+        assert job({"lr": 2}) == {"hparams.yaml": 1, "hparams-2.yaml": 2}
+    assert job({"lr": 1, "more": 0})["hparams-3.yaml"] == 1
+    assert FILE.with_name("hparams.yaml").read_bytes() == first
+
+
+def test_a_job_that_resumes_anothers_run_is_warned_and_loses_nothing_of_it():
+    fit(model=Scripted(), max_epochs=1)
+    record, before = FILE.with_name("hparams.yaml").read_bytes(), column("score")
+    with pytest.warns(UserWarning, match="metric \\('score' there, 'other' here\\)"):
+        fit(model=Scripted(metric="other"), ckpt_path="last")
+    assert (FILE.with_name("hparams.yaml").read_bytes(), column("score")) == (record, before)
+    assert FILE.with_name("hparams-2.yaml").read_text() == "metric: other\n"
+
+
+def test_two_jobs_in_one_file_keep_their_columns():
+    first, second = CSVLogger(".", version=0), CSVLogger(".", version=0)
+    for step, (logger, name) in enumerate([(first, "b"), (second, "a"), (first, "b")]):
+        if logger is second:
+            logger.resume({}, step)
+        logger.log_metrics({name: step}, step)
+        logger.save()
+    assert (column("a"), column("b")) == ([(1, 1)], [(0, 0), (2, 2)])
+
+
+@pytest.mark.parametrize("argument", ["save_dir", "name", "version"])
+def test_a_nul_in_the_folder_is_named(argument):
+    with pytest.raises(MisconfigurationException, match="NUL character"):
+        CSVLogger(**{"save_dir": ".", argument: "a\0"})
