@@ -48,6 +48,10 @@ def compact(batch: Any) -> Any:
     return map_tensors(move_batch(batch, torch.device("cpu")), own_elements)
 
 
+def clone(batch: Any) -> Any:
+    return map_tensors(batch, Tensor.clone)
+
+
 def leaves(batch: Any, whole: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """What is inside all the containers, in order. Those that `whole` accepts are not opened."""
     stack: list[tuple[Any, tuple[int, ...]]] = [(batch, ())]

@@ -1,118 +1,99 @@
 """Loaders whose batches can be named before they are loaded, and so dealt to ranks and skipped on resume."""
 
 import copy
-import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice, tee
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 
-from accel.data.samplers import Shufflers, are_stock, is_stateful, samplers_of, set_epoch
-from accel.data.sources import Round, Source, altered, length_of
-from accel.errors import MisconfigurationException, RankMismatchError
-from accel.notices import notice, warn
-from accel.randomness import PrivateRandomness, derive_seed, draw_seed, get_host_state, seed_host, set_host_state
-from accel.strategies import Strategy
+from accel.data.generators import generators_in, get_state, parts_of, reseed, set_state
+from accel.data.order import Order
+from accel.data.samplers import are_stock, is_stateful, samplers_of
+from accel.data.sources import Parallelism, Round, Source, altered, length_of
+from accel.distributed.communicator import Communicator
+from accel.internals import stop_workers
+from accel.notices import notice
+from accel.randomness import PrivateRandomness, derive_seed, seed_host
+
+_worker_generators: list[Any] = []
+"""In a worker process, the generators of its copy of the dataset and of the collate function."""
 
 
 class IndexedSource(Source):
     """A DataLoader over a map-style dataset, or a list of batches."""
 
-    def __init__(self, loader: Any, strategy: Strategy, dealt: bool, training: bool) -> None:
-        self._loader, self._strategy, self.dealt = loader, strategy, dealt
-        self._hands, self._hand = (strategy.world_size, strategy.global_rank) if dealt else (1, 0)
+    def __init__(self, loader: Any, strategy: Parallelism, dealt: bool, training: bool) -> None:
+        self._loader, self.dealt = loader, dealt
+        self._replica = strategy.communicator.topology.replica
+        among = strategy.communicator if dealt else Communicator()
+        self._hands, self._hand = among.topology.replicas, among.topology.replica
         self._is_list = not isinstance(loader, DataLoader)
         self._batched = not self._is_list and loader.batch_sampler is not None
         self._sampler = (
             range(len(loader)) if self._is_list else loader.batch_sampler if self._batched else loader.sampler
         )
         self.batch_size = getattr(self._sampler, "batch_size", None) if self._batched else None
+        self.knows_length = are_stock(samplers_of(loader))
         lanes = self._hands * strategy.batches_per_step
         self._full_round = lanes if training and getattr(self._sampler, "drop_last", False) is True else 1
-        self._stock = are_stock(samplers_of(loader))
-        self._shufflers = Shufflers(loader)
-        self._order: dict[str, Any] = {}
-        self._indices: Iterator[Any] = iter(())
+        self._order = Order(loader, self._sampler, among)
+        self._total: int | None = None
         self._feed = _Feed()
         self._fetch = self._plain_fetch()
-        self._twin = None if self._fetch else self._make_twin()
+        self._twin = None if self._fetch else self._make_twin(training)
 
     def length(self) -> int | None:
         total = length_of(self._sampler)
         return None if total is None else total - total % self._full_round
 
+    def stretch(self, total: int) -> None:
+        """From the next `begin` or `restore` on, the sampler starts over until there have been `total` batches."""
+        self._total = total
+        self._order.cycles = total > (self.length() or 0) or not self.knows_length
+
     def begin(self, epoch: int) -> None:
-        """With one rank and torch's samplers, the order and the global generator follow a plain loop's."""
-        loader = self._loader
-        set_epoch(loader, epoch)
-        seed = 0 if self._is_list else draw_seed(loader.generator)
-        rng = get_host_state() if self._stock else PrivateRandomness.from_seed(seed).state
-        self._order = {"seed": seed, "rng": rng, "shufflers": self._shufflers.get_state()}
-        if self._hands > 1:
-            self._order = self._strategy.communicator.broadcast("the start of an epoch", self._order)
-        private = self._start_sampler()
-        if self._stock and self._hand == 0:
-            set_host_state(private.state)
+        self._order.begin(epoch)
 
-    def _start_sampler(self) -> PrivateRandomness:
-        self._shufflers.set_state(self._order["shufflers"])
-        with PrivateRandomness(self._order["rng"]) as private:
-            indices = self._draw()
-            first = list(islice(indices, 1))
-        self._indices = chain(first, indices if self._stock else _draw_privately(indices, private))
-        mark = zlib.crc32(repr(first).encode())
-        if self._order.setdefault("first", mark) != mark:
-            warn("The sampler's order differs from the saved run's, so this epoch may repeat or skip samples.")
-        alike = self._strategy.communicator.all_equal
-        if self._hands > 1 and not alike("comparing the samplers", (mark, self.length())):
-            raise RankMismatchError(
-                "The ranks' samplers give different batches, so they cannot be dealt. Build the same dataset and "
-                "sampler on every rank, or pass use_distributed_sampler=False if each rank has its own share."
-            )
-        return private
-
-    def rounds(self, position: int, limit: int | None, total: int | None = None) -> Generator[Round, None, None]:
-        """With `total`, the sampler starts over until there have been that many batches."""
-        hands, hand = self._hands, self._hand
-        indices = self._whole_rounds(self._indices) if total is None else islice(self._cycle(), total)
-        indices = islice(indices, position, None if limit is None else position + limit * hands)
+    def rounds(self, position: int, limit: int | None) -> Generator[Round, None, None]:
+        hands, hand, indices = self._hands, self._hand, self._order.indices(position)
+        if self._total is not None:
+            indices = islice(indices, max(0, self._total - position))
+        elif self._full_round > 1:
+            indices = chain.from_iterable(zip(*[indices] * self._full_round, strict=False))
+        indices = indices if limit is None else islice(indices, limit * hands)
         deals: Iterator[list[Any]] = iter(lambda: list(islice(indices, hands)), [])
         if self._fetch is None:
-            deals, ahead = tee(deals)
-            loaded = self._load(ahead, position)
+            deals, for_workers = tee(deals)
+            loaded = self._load(for_workers, position)
         try:
-            deal = next(deals, None)
-            while deal is not None:
-                following = next(deals, None)
+            ahead = list(islice(deals, self.lookahead))
+            while ahead:
+                deal = ahead.pop(0)
+                if following := next(deals, None):
+                    ahead.append(following)
+                self.rounds_ahead = len(ahead)
                 if hand < len(deal):
                     batch = self._fetch(deal[hand]) if self._fetch else next(loaded)
-                    yield Round(batch, length_of(deal[hand]) if self._batched else None, True, len(deal), not following)
+                    yield Round(batch, self._count(deal[hand]), True, len(deal), not ahead)
+                elif self.pads:
+                    batch = self._fetch_aside(deal[0]) if self._fetch else next(loaded)
+                    yield Round(batch, self._count(deal[0]), False, len(deal), True)
                 else:
                     yield Round(None, None, False, len(deal), True)
-                deal = following
         finally:
             loaded = iter(())  # A traceback keeps this frame alive, and must not keep the workers.
 
-    def _draw(self) -> Iterator[Any]:
-        """Indices are read ahead of their use, and a sampler may fill one list again and again."""
-        return iter(self._sampler) if self._stock else map(copy.copy, self._sampler)
+    def spare(self) -> Round | None:
+        if not (first := self._order.first):
+            return None
+        batch = self._fetch_aside(first[0]) if self._fetch else next(self._load(iter([first]), 0))
+        return Round(batch, self._count(first[0]), False, 1, True)
 
-    def _whole_rounds(self, indices: Iterator[Any]) -> Iterator[Any]:
-        if self._full_round == 1:
-            return indices
-        return chain.from_iterable(zip(*[indices] * self._full_round, strict=False))
-
-    def _cycle(self) -> Iterator[Any]:
-        yield from self._indices
-        if not length_of(self._sampler):
-            raise MisconfigurationException("One of the training loaders is empty. Give it data, or leave it out.")
-        private = PrivateRandomness.from_seed(derive_seed(self._order["seed"]))
-        while True:
-            with private:
-                again = self._draw()
-            yield from _draw_privately(again, private)
+    def _count(self, indices: Any) -> int | None:
+        return length_of(indices) if self._batched else None
 
     # Loading.
 
@@ -132,54 +113,56 @@ class IndexedSource(Source):
             return lambda indices: collate(fetch_many(indices))
         return lambda indices: collate([dataset[index] for index in indices])
 
-    def _make_twin(self) -> Any:
-        if not self._loader.in_order:
+    def _fetch_aside(self, indices: Any) -> Any:
+        """Load a batch that is the same whenever it is loaded, and leave every generator as it was."""
+        assert self._fetch is not None
+        generators = list(self._order.loader_state.generators().values())
+        states = list(map(get_state, generators))
+        try:
+            reseed(generators, self._order.seed)
+            with PrivateRandomness.from_seed(self._order.seed):
+                return self._fetch(indices)
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                set_state(generator, state)
+
+    def _make_twin(self, training: bool) -> Any:
+        loader = self._loader
+        if not loader.in_order:
             notice("The loader has in_order=False. accel keeps its batches in order, to deal and resume them.")
         feed = {"batch_sampler" if self._batched else "sampler": self._feed}
-        return altered(self._loader, generator=torch.Generator(), in_order=True, **feed)
+        twin = altered(loader, generator=torch.Generator(), in_order=True, **feed)
+        if training:
+            twin.worker_init_fn = partial(_find_generators, twin.worker_init_fn, loader.collate_fn)
+        return twin
 
     def _load(self, deals: Iterator[list[Any]], position: int) -> Iterator[Any]:
         assert self._twin is not None
-        seed, hands, hand = self._order["seed"], self._hands, self._hand
-        owner = 0 if self.dealt else self._strategy.global_rank
-        own = ((position + turn * hands + hand, deal[hand]) for turn, deal in enumerate(deals) if hand < len(deal))
-        self._feed.indices = (_Seeded(derive_seed(seed, owner, place), indices) for place, indices in own)
-        self._twin.generator.manual_seed(derive_seed(seed, self._strategy.global_rank))
+        seed, hands, hand = self._order.seed, self._hands, self._hand
+        owner = 0 if self.dealt else self._replica
+        self._feed.indices = (
+            _Seeded(derive_seed(seed, owner, position + turn * hands + hand), deal[hand if hand < len(deal) else 0])
+            for turn, deal in enumerate(deals)
+            if hand < len(deal) or self.pads
+        )
+        self._twin.generator.manual_seed(derive_seed(seed, self._replica))
         return iter(self._twin)
 
     def close(self) -> None:
         if self._twin is not None:
-            self._twin._iterator = None
+            stop_workers(self._twin)
 
     # Resuming.
 
     def state(self) -> dict[str, Any]:
         dataset = getattr(self._loader, "dataset", None)
-        return {
-            "order": self._order,
-            "shufflers": self._shufflers.get_state(),
-            "dataset": copy.deepcopy(dataset.state_dict()) if dataset is not None and is_stateful(dataset) else None,
-        }
+        own = copy.deepcopy(dataset.state_dict()) if dataset is not None and is_stateful(dataset) else None
+        return {**self._order.state(), "dataset": own}
 
-    def restore(self, state: dict[str, Any], epoch: int, under_way: bool) -> None:
+    def restore(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
         if state["dataset"] is not None:
             self._loader.dataset.load_state_dict(state["dataset"])
-        self._order = state["order"]
-        if under_way:
-            set_epoch(self._loader, epoch)
-            self._start_sampler()
-        else:
-            self._shufflers.set_state(state["shufflers"])
-
-
-def _draw_privately(indices: Iterator[Any], private: PrivateRandomness) -> Iterator[Any]:
-    """A sampler that draws as it goes must not share a stream with dropout, which differs between ranks."""
-    while True:
-        with private:
-            drawn = list(islice(indices, 1))
-        if not drawn:
-            return
-        yield drawn[0]
+        self._order.restore(state, epoch, position)
 
 
 def _rows(dataset: TensorDataset, indices: Sequence[Any]) -> list[torch.Tensor]:
@@ -209,6 +192,13 @@ class _Seeded:
         return _seed_worker, self._arguments
 
 
+def _find_generators(start_worker: Callable[[int], None], collate: Any, worker: int) -> None:
+    """No checkpoint can hold a worker's copies of the generators, so they too are seeded for each batch."""
+    start_worker(worker)
+    _worker_generators[:] = generators_in(parts_of([getattr(get_worker_info(), "dataset", None), collate])).values()
+
+
 def _seed_worker(seed: int, indices: Any) -> Any:
     seed_host(seed)
+    reseed(_worker_generators, seed)
     return indices

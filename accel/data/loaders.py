@@ -1,6 +1,6 @@
 """From what the user gave as loaders to sources of batches."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,9 +10,8 @@ from accel.data.batches import leaves
 from accel.data.indexed import IndexedSource
 from accel.data.iterated import IteratedSource
 from accel.data.samplers import is_plain, samplers_of, set_epoch, shards_itself
-from accel.data.sources import Round, Source, length_of
+from accel.data.sources import Parallelism, Round, Source, length_of
 from accel.errors import MisconfigurationException
-from accel.strategies import Strategy
 
 
 def is_collection(given: Any) -> bool:
@@ -53,7 +52,7 @@ def is_unshuffled(loader: Any) -> bool:
     return is_map_style(loader) and isinstance((samplers_of(loader) or [None])[-1], SequentialSampler)
 
 
-def make_source(given: Any, strategy: Strategy, deal: bool, training: bool, own_seed: int) -> Source:
+def make_source(given: Any, strategy: Parallelism, deal: bool, training: bool, own_seed: int) -> Source:
     if is_collection(given):
         parts = [make_source(loader, strategy, deal, training, own_seed) for loader in flatten(given)]
         indexed = [part for part in parts if isinstance(part, IndexedSource) and part.length() is not None]
@@ -77,32 +76,44 @@ class _CombinedSource(Source):
 
     def __init__(self, given: Any, parts: list[IndexedSource]) -> None:
         self._given, self._parts = given, parts
-        self.dealt = parts[0].dealt
+        self.dealt, self.knows_length = parts[0].dealt, True
+        self._longest = 0
 
     def length(self) -> int:
         return max(part.length() or 0 for part in self._parts)
 
     def begin(self, epoch: int) -> None:
         for part in self._parts:
+            part.stretch(self.length())
             part.begin(epoch)
 
     def rounds(self, position: int, limit: int | None) -> Generator[Round, None, None]:
-        total = self.length()
-        longest = [part.length() for part in self._parts].index(total)
-        streams = [part.rounds(position, limit, total) for part in self._parts]
+        self._longest = [part.length() for part in self._parts].index(self.length())
+        for part in self._parts:
+            part.pads, part.lookahead = self.pads, self.lookahead
+        streams = [part.rounds(position, limit) for part in self._parts]
         try:
             for rounds in zip(*streams, strict=True):
-                yield rounds[longest]._replace(batch=_shaped_like(self._given, (each.batch for each in rounds)))
+                self.rounds_ahead = self._parts[0].rounds_ahead
+                yield self._joined(rounds)
         finally:
             for stream in streams:
                 stream.close()
 
+    def spare(self) -> Round | None:
+        spares = [spare for part in self._parts if (spare := part.spare())]
+        return self._joined(spares) if len(spares) == len(self._parts) else None
+
+    def _joined(self, rounds: Sequence[Round]) -> Round:
+        return rounds[self._longest]._replace(batch=_shaped_like(self._given, (each.batch for each in rounds)))
+
     def state(self) -> dict[str, Any]:
         return {"parts": [part.state() for part in self._parts]}
 
-    def restore(self, state: dict[str, Any], epoch: int, under_way: bool) -> None:
+    def restore(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
         for part, saved in zip(self._parts, state["parts"], strict=True):
-            part.restore(saved, epoch, under_way)
+            part.stretch(self.length())
+            part.restore(saved, epoch, position)
 
     def close(self) -> None:
         for part in self._parts:
@@ -112,14 +123,15 @@ class _CombinedSource(Source):
 class _Cycled:
     """The same for loaders that cannot all be indexed: the epoch ends when each has run out at least once."""
 
-    def __init__(self, given: Any, dealt: list[bool], strategy: Strategy) -> None:
-        self._given, self._loaders, self._dealt, self._strategy = given, flatten(given), dealt, strategy
+    def __init__(self, given: Any, dealt: list[bool], strategy: Parallelism) -> None:
+        self._given, self._loaders, self._dealt = given, flatten(given), dealt
+        self._topology = strategy.communicator.topology
         self.sampler = _EpochRelay(self._loaders)
 
     def _own_batches(self, index: int) -> Iterator[Any]:
-        loader, ranks = self._loaders[index], self._strategy.world_size
+        loader, ranks = self._loaders[index], self._topology.replicas
         shared_out = self._dealt[index] and (length_of(loader) or ranks) >= ranks
-        return islice(loader, self._strategy.global_rank, None, ranks) if shared_out else iter(loader)
+        return islice(loader, self._topology.replica, None, ranks) if shared_out else iter(loader)
 
     def __iter__(self) -> Iterator[Any]:
         streams = [self._own_batches(index) for index in range(len(self._loaders))]

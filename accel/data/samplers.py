@@ -1,11 +1,7 @@
-"""What decides a loader's order: finding it, saving it, and giving it to other ranks."""
+"""What decides a loader's order: its samplers, and what kind of loader it is."""
 
-import copy
-import random
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils import data
 
 _STOCK = (
@@ -17,6 +13,8 @@ _STOCK = (
     data.DistributedSampler,
     range,
 )
+# A project's own package is often called `datasets` too.
+_MODULES = {"datasets": "datasets.iterable_dataset", "torchdata": "torchdata."}
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -31,8 +29,17 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def are_stock(samplers: list[Any]) -> bool:
-    """torch's own samplers are done with the global generator after their first index."""
     return all(type(sampler) in _STOCK for sampler in samplers)
+
+
+def draws_at_once(samplers: list[Any]) -> bool:
+    """Whether the whole order is settled once the first index is drawn."""
+
+    def draws_later(sampler: Any) -> bool:  # Without a generator of the user's, it seeds a new one at the start.
+        shares = isinstance(sampler, data.RandomSampler) and sampler.generator is not None
+        return shares and (sampler.replacement or sampler.num_samples > len(sampler.data_source))
+
+    return are_stock(samplers) and not any(map(draws_later, samplers))
 
 
 def shards_itself(loader: Any) -> bool:
@@ -58,34 +65,7 @@ def is_plain(loader: Any) -> bool:
     )
 
 
-class Shufflers:
-    """The generators that a loader and its samplers own, and the samplers that can save themselves."""
-
-    def __init__(self, loader: Any) -> None:
-        samplers = samplers_of(loader)
-        owned = [value for owner in (loader, *samplers) for value in getattr(owner, "__dict__", {}).values()]
-        kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-        found = [value for value in owned if isinstance(value, kinds)] + list(filter(is_stateful, samplers))
-        self._all: list[Any] = list({id(value): value for value in found}.values())
-
-    def get_state(self) -> list[Any]:
-        return [_get_state(shuffler) for shuffler in self._all]
-
-    def set_state(self, states: list[Any]) -> None:
-        for shuffler, state in zip(self._all, states, strict=False):
-            if is_stateful(shuffler):
-                shuffler.load_state_dict(copy.deepcopy(state))
-            elif isinstance(shuffler, np.random.Generator):
-                shuffler.bit_generator.state = state
-            elif isinstance(shuffler, random.Random):
-                shuffler.setstate(state)
-            else:
-                shuffler.set_state(state)
-
-
-def _get_state(shuffler: Any) -> Any:
-    if isinstance(shuffler, np.random.Generator):
-        return shuffler.bit_generator.state
-    if isinstance(shuffler, random.Random):
-        return shuffler.getstate()
-    return copy.deepcopy(shuffler.state_dict()) if is_stateful(shuffler) else shuffler.get_state()
+def comes_from(thing: Any, *libraries: str) -> bool:
+    """Whether its class, or a base of it, is defined in one of these libraries. None of them has to be imported."""
+    modules = [str(kind.__module__) for kind in type(thing).__mro__]
+    return any(module.startswith(_MODULES[library]) for module in modules for library in libraries)

@@ -3,9 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sized
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from accel.distributed.communicator import Communicator
 from accel.distributed.signals import shield_worker
+from accel.internals import stop_workers
+
+
+class Parallelism(Protocol):
+    """What the data needs to know of a strategy."""
+
+    @property
+    def communicator(self) -> Communicator: ...
+
+    @property
+    def batches_per_step(self) -> int: ...
+
+    def merge_batches(self, batches: list[Any]) -> Any: ...
 
 
 class Round(NamedTuple):
@@ -23,6 +37,14 @@ class Source(ABC):
     dealt = False
     """Whether all ranks run through one sequence of batches, taking turns. Else each has a sequence of its own."""
     batch_size: int | None = None
+    knows_length = False
+    """Whether `length` is certain. A user's `__len__` may be an estimate."""
+    pads = False
+    """Whether a rank that has no batch needs one to run the step on."""
+    lookahead = 1
+    """How many rounds to read ahead."""
+    rounds_ahead = 0
+    """How many rounds are known to follow the one given last. It is less than `lookahead` only near the end."""
 
     @abstractmethod
     def length(self) -> int | None:
@@ -36,12 +58,16 @@ class Source(ABC):
     def rounds(self, position: int, limit: int | None) -> Generator[Round, None, None]:
         """At most `limit` rounds, from `position` on."""
 
+    def spare(self) -> Round | None:
+        """Once the rounds have run out, one of the epoch's batches to pad with. A resumed run gets the same one."""
+        return None
+
     @abstractmethod
     def state(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def restore(self, state: dict[str, Any], epoch: int, under_way: bool) -> None:
-        """Return to a saved state: in the middle of `epoch`, or else ready for the next `begin`."""
+    def restore(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
+        """Return to a saved state: at `position` in `epoch`, or with None, ready for the next `begin`."""
 
     def close(self) -> None:
         """Stop the workers that outlive an epoch."""
@@ -57,7 +83,8 @@ def length_of(thing: Any) -> int | None:
 def altered(loader: Any, **attributes: Any) -> Any:
     """A twin of a DataLoader with the same class and dataset. The user's own is left as it is."""
     twin = object.__new__(type(loader))
-    vars(twin).update(vars(loader), _iterator=None, **attributes)
+    vars(twin).update(vars(loader), **attributes)
+    stop_workers(twin)
     vars(twin)["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
     return twin
 

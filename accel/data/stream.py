@@ -1,30 +1,39 @@
 """The batch stream: a source's rounds, cut to the limit and kept in step over the ranks."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from itertools import chain, islice, repeat
-from typing import Any
+from itertools import chain, count, islice
+from typing import Any, NamedTuple
 
-import torch
-
-from accel.data.batches import fingerprint, move_batch
-from accel.data.sources import Round, Source
+from accel.data.batches import clone, compact, fingerprint
+from accel.data.sources import Parallelism, Round, Source
 from accel.errors import MisconfigurationException
 from accel.notices import warn
-from accel.strategies import Strategy
 
-_NOTHING = Round(None, None, False, 1, True)
+
+class _Opening(NamedTuple):
+    """What a rank with a sequence of its own tells the others before its first round."""
+
+    mark: int
+    present: bool
+    last: bool
+    has_spare: bool
+    left: int | None
+    """Its rounds from here on, where that is certain."""
 
 
 class Stream:
-    """With `pad`, a rank without a batch borrows one, which comes with `present=False`. Without, its stream ends."""
+    """With `pad`, a rank without a batch repeats one, which comes with `present=False`. Without, its stream ends."""
 
-    def __init__(self, source: Source, strategy: Strategy, limit: float, limit_name: str, pad: bool) -> None:
+    def __init__(self, source: Source, strategy: Parallelism, limit: float, limit_name: str, pad: bool) -> None:
         self.source, self._strategy, self._pad = source, strategy, pad
         self._limit, self._limit_name = limit, limit_name
-        self.lanes = (strategy.world_size if source.dealt else 1) * strategy.batches_per_step
+        self._communicator, self._replicas = strategy.communicator, strategy.communicator.topology.replicas
+        source.pads = pad and self._replicas > 1
+        source.lookahead = 2 if source.pads and not source.dealt else 1
+        self.lanes = (self._replicas if source.dealt else 1) * strategy.batches_per_step
         """How far a full round moves the position."""
         self.measure()
 
@@ -33,7 +42,7 @@ class Stream:
         length = self.source.length()
         rounds = math.inf if length is None else math.ceil(length / self.lanes)
         if not self.source.dealt:
-            rounds = max(self._strategy.communicator.gather("the loaders' lengths", rounds))
+            rounds = max(self._communicator.gather("the loaders' lengths", rounds))
         self._cap = None if self._limit == 1 and isinstance(self._limit, float) else self._rounds_allowed(rounds)
         self.num_batches = min(rounds, math.inf if self._cap is None else self._cap)
         self.num_batches = self.num_batches if self.num_batches == math.inf else int(self.num_batches)
@@ -69,12 +78,12 @@ class Stream:
 
         Returns the position in this loader's batches, which may have another size.
         """
-        communicator = self._strategy.communicator
+        communicator = self._communicator
         found = position and communicator.together(
             "checking the checkpoint's data", partial(self._find, state, position, replicas)
         )
-        if self._is_same_kind(state) and (self.source.dealt or replicas == communicator.topology.replicas):
-            self.source.restore(state["state"], epoch, position is not None)
+        if self._is_same_kind(state) and (self.source.dealt or replicas == self._replicas):
+            self.source.restore(state["state"], epoch, None if position is None else found or 0)
         return found or 0
 
     def _is_same_kind(self, saved: dict[str, Any]) -> bool:
@@ -82,7 +91,7 @@ class Stream:
 
     def _find(self, saved: dict[str, Any], position: int, saved_replicas: int) -> int:
         """Refuse a position that this loader cannot find, and translate one that it can."""
-        source, replicas = self.source, self._strategy.communicator.topology.replicas
+        source, replicas = self.source, self._replicas
         way_out = "Resume as it was saved until the epoch ends, or use a checkpoint from the end of an epoch."
         if saved_replicas != replicas and not (saved["dealt"] and source.dealt):
             raise MisconfigurationException(
@@ -95,7 +104,11 @@ class Stream:
             )
         old_size, new_size = saved["batch_size"], source.batch_size
         if old_size and new_size and old_size != new_size:
-            saved["state"]["order"].pop("first")  # The checksum of the first batch.
+            order = saved["state"]["order"]
+            for counted_in_batches in ("first", "latest"):
+                order.pop(counted_in_batches, None)
+            if "drawn" in order:
+                order["drawn"] = order["drawn"] * old_size // new_size
             position, left_over = divmod(position * old_size, new_size)
             if left_over:
                 raise MisconfigurationException(
@@ -116,12 +129,12 @@ class Stream:
         with closing(self.source.rounds(position, limit)) as rounds:
             if strategy.batches_per_step > 1:
                 yield from self._merged(rounds)
-            elif strategy.world_size == 1:
+            elif self._replicas == 1:
                 yield from rounds
             elif self.source.dealt:
                 yield from self._dealt(rounds)
             else:
-                yield from self._each_its_own(rounds)
+                yield from self._each_its_own(rounds, position, limit)
 
     def _merged(self, rounds: Iterator[Round]) -> Iterator[Round]:
         while group := list(islice(rounds, self._strategy.batches_per_step)):
@@ -131,37 +144,54 @@ class Stream:
 
     def _dealt(self, rounds: Iterator[Round]) -> Iterator[Round]:
         for each in rounds:
-            if self._pad and each.span < self._strategy.world_size:
-                yield self._borrow(each, lender=0)
-            elif each.present:
-                yield each
+            if each.present or self._pad:
+                yield each if each.present else each._replace(batch=clone(each.batch))
 
-    def _each_its_own(self, rounds: Iterator[Round]) -> Iterator[Round]:
-        first = next(rounds, _NOTHING)
-        self._warn_if_all_alike(first)
-        if not self._pad:
-            yield from chain([first], rounds) if first.present else ()
-            return
-        for each in chain([first], rounds, repeat(_NOTHING)):
-            rows = self._strategy.communicator.gather("the question of who has batches left", (each.present, each.last))
-            holders = [rank for rank, (present, _) in enumerate(rows) if present]
-            if not holders:
-                return
-            last = all(is_last for _, is_last in rows)
-            yield (self._borrow(each, holders[0]) if len(holders) < len(rows) else each)._replace(last=last)
-            if last:
-                return
-
-    def _borrow(self, own: Round, lender: int) -> Round:
-        lends = self._strategy.global_rank == lender
-        offer: Any = (move_batch(own.batch, torch.device("cpu")), own.samples) if lends else None
-        batch, samples = self._strategy.communicator.broadcast("lending a batch", offer, lender)
-        return own if own.present else own._replace(batch=batch, samples=samples)
-
-    def _warn_if_all_alike(self, first: Round) -> None:
-        marks = set(self._strategy.communicator.gather("comparing the first batches", fingerprint(first.batch)))
-        if len(marks) == 1 and marks != {0}:
+    def _each_its_own(self, rounds: Iterator[Round], position: int, limit: int | None) -> Iterator[Round]:
+        source, first = self.source, next(rounds, None)
+        spare = source.spare() if self._pad and not first else None
+        left = max(0, (source.length() or 0) - position) if source.knows_length else None
+        own = _Opening(fingerprint(first and first.batch), bool(first), not first or first.last, bool(spare), left)
+        ranks = self._communicator.gather("comparing the first batches", own)
+        if len({rank.mark for rank in ranks}) == 1 and own.mark:
             warn(
                 "Every rank read the same first batch, so each sample probably counts once per rank. An iterable "
                 "dataset must shard itself, by trainer.global_rank and trainer.world_size."
             )
+        rounds = chain([first], rounds) if first else iter(())
+        holders = [index for index, rank in enumerate(ranks) if rank.present]
+        if not self._pad or not holders:
+            yield from rounds
+            return
+        if not all(rank.present or rank.has_spare for rank in ranks):
+            lends = first and self._communicator.topology.rank == holders[0]
+            offer = first._replace(batch=compact(first.batch), present=False) if first and lends else None
+            lent = self._communicator.broadcast("lending a batch", offer, holders[0])
+            spare = spare or (None if first else lent)
+        lefts = [rank.left for rank in ranks if rank.left is not None]
+        total = min(max(lefts), math.inf if limit is None else limit) if len(lefts) == len(ranks) else None
+        last = all(rank.last for rank in ranks)
+        for turn in count(1):
+            each = next(rounds, None)
+            if total is None:
+                goes_on = self._ask_with_the_step(each is not None and source.rounds_ahead > 1)
+            if each is None:
+                spare = spare or source.spare()
+                assert spare is not None
+                each = spare._replace(batch=clone(spare.batch))
+            yield each._replace(last=last)
+            if last:
+                return
+            last = not goes_on() if total is None else turn + 1 >= total
+
+    def _ask_with_the_step(self, flag: bool) -> Callable[[], bool]:
+        """Whether any rank's flag is set. It travels in the step's own message, so the answer comes after the step."""
+        what = "the question of who has batches left"
+        sums = self._communicator.sum_with_next(what, flag, 1)
+
+        def answer() -> bool:
+            flags, senders = sums()
+            # Where a loop reads two streams, the second one's numbers take the place of the first's.
+            return flags > 0 if senders > 1 else self._communicator.any(what, flag)
+
+        return answer

@@ -1,5 +1,6 @@
 """A run that is stopped and resumed ends bit-equal to the run that never stopped."""
 
+import itertools
 import random
 import signal
 from functools import partial
@@ -266,10 +267,12 @@ def test_a_run_that_stopped_early_stays_stopped():
 
 
 def test_a_sampler_that_cannot_be_restored_is_reported():
-    class Secretive(list):
+    class Secretive:
+        def __init__(self, indices):
+            self.forever = itertools.cycle(indices)
+
         def __iter__(self):
-            self.append(self.pop(0))
-            return super().__iter__()
+            return itertools.islice(self.forever, 36)
 
     def batches():
         return DataLoader(dataset(), 8, sampler=Secretive(range(37)))
