@@ -16,6 +16,8 @@ from accel.data.samplers import comes_from, is_stateful, samplers_of
 
 _ATOMS = {int, float, bool, str, type(None)}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque, "set": set}
+_LONGEST = 2**25
+"""A longer list or array is taken for the data itself, such as a corpus of tokens, which must not be copied."""
 
 
 class LoaderState:
@@ -126,8 +128,14 @@ class LoaderState:
         dataset = getattr(self._loader, "dataset", self)
         for path, owner in self._owners(parts).items():
             for name, value in (attributes_of(owner) | ({"": owner} if isinstance(owner, list) else {})).items():
-                if value is not dataset:
+                if value is not dataset and _length(value) <= _LONGEST:
                     yield f"{path}.{name}", value
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, (Tensor, np.ndarray)):
+        return value.size if isinstance(value, np.ndarray) else value.numel()
+    return len(value) if isinstance(value, (list, tuple, dict)) else 0
 
 
 def _has_set_epoch(part: Any) -> bool:

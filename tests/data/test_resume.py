@@ -121,3 +121,14 @@ def test_a_state_that_leaves_something_out_is_reported():
     trainer.save_checkpoint("two.ckpt")
     with pytest.warns(UserWarning, match="next batch differs"):
         toys.trainer().fit(Noting(), DataLoader(Forgetful(), 4), ckpt_path="two.ckpt")
+
+
+@pytest.mark.slow
+def test_persistent_workers_that_may_have_drawn_are_reported():
+    def make():
+        return DataLoader(loaders.Records(), 4, num_workers=1, persistent_workers=True)
+
+    (trainer := toys.trainer()).fit(Noting(), make())
+    trainer.save_checkpoint("end.ckpt")
+    with pytest.warns(UserWarning, match="persistent workers"):
+        toys.trainer(max_epochs=2).fit(Noting(), make(), ckpt_path="end.ckpt")
