@@ -1,7 +1,13 @@
+import pytest
+
 from tests.data.scenarios import SCENARIOS
 from tests.strategies import runner
 
+SLOW = ["resume_is_exact"]
+QUICK = [name for name in SCENARIOS if name not in SLOW]
 
-def test_every_scenario_on_every_rank():
-    result = runner.run(["-m", "tests.data.scenarios", 2])
-    assert runner.records() == [dict.fromkeys(SCENARIOS, "passed")] * 2, result.output
+
+@pytest.mark.parametrize("names", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)], ids=["streams", "resume"])
+def test_on_every_rank(names):
+    result = runner.run_together([(["-m", "tests.data.scenarios", 2, *names], {})], limit=400)
+    assert runner.records() == [dict.fromkeys(names, "passed")] * 2, result.output
