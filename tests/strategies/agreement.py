@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from accel.strategies import DDPStrategy
 from accel.utilities import RankMismatchError
 from tests.strategies.harness import RANKS, STRATEGIES, fitted, rank, scenario, trainer
+from tests.strategies.traffic import Traffic
 from tests.toys import Regression, assert_same_weights, dataset, loader, plain_fit
 
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -240,3 +241,28 @@ def sparse_gradients_that_some_ranks_lack_or_have_dense(strategy):
             torch.testing.assert_close(table.weight.grad.to_dense(), expected.weight.grad.to_dense())
         else:
             assert table.weight.grad is None
+
+
+@scenario("buckets", "fsdp")
+def all_ranks_issue_one_order_across_all_groups(strategy):
+    class Uneven(Regression):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(2))
+
+        def training_step(self, batch, batch_idx):
+            joined = torch.cat(differentiable.all_gather(self(batch[0][:1])))
+            return (joined if rank() == batch_idx else joined * self.scale).square().mean()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            starts.append(len(traffic.events))
+
+        def on_train_batch_end(self, *_):
+            steps.append(traffic.events[starts[-1] :])
+
+    starts, steps = [], []
+    with Traffic() as traffic:
+        fitted(strategy, Uneven(), loader(8 * (3 * RANKS + 1)))
+    torch.distributed.all_gather_object(everyone := [None] * RANKS, steps)
+    assert len(steps) == 4 and len({event.group for event in steps[-1]}) == 3
+    assert all(other == steps for other in everyone)
