@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from accel.accelerators import Accelerator
 from accel.distributed.cluster import PROGRAM, Cluster
 from accel.distributed.drift import compare_optimizers, compare_weights
-from accel.distributed.graph import marks_behind, may_communicate
+from accel.distributed.graph import marks_behind
 from accel.distributed.group import Group
 from accel.distributed.launch import join
 from accel.distributed.lockstep import Lockstep
@@ -195,9 +195,8 @@ class DDPStrategy(Collectives):
             self._lockstep.require_same("what their losses depend on", names, self._backward_advice)
             if anchors := [mark.anchor for mark in marks if mark.anchor is not None]:
                 loss = _Tie.apply(loss, *anchors)
-        elif self._reducer.sends_early and may_communicate(loss):
-            # When a bucket is full differs between ranks, and NCCL needs one order across all process groups.
-            self._reducer.sends_early = False
+        else:
+            self._reducer.plan_backward(loss)
         super().backward(loss, optimizer, *args, **kwargs)
 
     @contextmanager
@@ -205,7 +204,6 @@ class DDPStrategy(Collectives):
         trained = {id(parameter): parameter for parameter in parameters if parameter.requires_grad}
         sparse = [trained.pop(key) for key in list(trained) if key in self._sparse] if self._sparse else []
         with self._reducer.reducing(list(trained.values()), factor, self._overlap):
-            self._reducer.sends_early &= not self.communicates_in_backward
             yield
             self.accelerator.mark_step()
         for parameter in sparse:

@@ -1,7 +1,6 @@
 """Finding the collectives that a backward pass will run, before it starts."""
 
 import itertools
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 _KEY = "accel collectives"
-_COLLECTIVE_NAME = re.compile("gather|reduce|scatter|broadcast|all_?to_?all|sync", re.IGNORECASE)
 _counter = itertools.count()
 
 
@@ -34,11 +32,10 @@ def marks_behind(loss: Tensor) -> list[Mark]:
     return [found[order] for order in sorted(found)]
 
 
-def may_communicate(loss: Tensor) -> bool:
-    """Whether the graph has an autograd Function named like a collective, as those of torch.distributed.nn are."""
-    return any(
-        isinstance(node, BackwardCFunction) and _COLLECTIVE_NAME.search(type(node).__name__) for node in _nodes(loss)
-    )
+def python_functions(loss: Tensor) -> set[str]:
+    """The names of the graph's hand-written autograd Functions, whose backward may do anything."""
+    names = {type(node).__name__ for node in _nodes(loss) if isinstance(node, BackwardCFunction)}
+    return names - {"CompiledFunctionBackward"}
 
 
 def _nodes(loss: Tensor) -> list[Any]:

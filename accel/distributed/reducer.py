@@ -5,15 +5,21 @@ parameters it reaches, and it weights all ranks alike. This one needs none of th
 backward ends counts as zero.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel.distributed.graph import python_functions
+from accel.errors import MisconfigurationException
+
 _KEPT_LAYOUTS = 4
+_COLLECTIVE_NAME = re.compile("gather|reduce|scatter|broadcast|all_?to_?all|sync", re.IGNORECASE)
 
 
 class _Bucket:
@@ -81,11 +87,20 @@ class _Bucket:
         return self._flat.as_strided(*self._places[id(parameter)])
 
 
+class _Layout(NamedTuple):
+    buckets: list[_Bucket]
+    expects_late: bool
+    """Whether a parameter may get more gradient after its bucket has left, as under reentrant checkpointing.
+
+    Every rank must then read the flags, and so wait for the device. Otherwise a rank that is in doubt sends at the end.
+    """
+
+
 class Reducer:
     """All ranks send the same buckets in the same order, which is all that pairs one rank's with another's.
 
     The last bucket waits until backward has ended, and carries two flags for every parameter: whether the rank had a
-    gradient for it, and whether more arrived after its bucket had left, as under reentrant checkpointing.
+    gradient for it, and whether more arrived after its bucket had left.
     """
 
     def __init__(
@@ -96,52 +111,70 @@ class Reducer:
         waiting: Callable[[str], AbstractContextManager[None]],
     ) -> None:
         self._group, self._bucket_bytes, self._reduce_dtype, self._waiting = group, bucket_bytes, reduce_dtype, waiting
-        self._layouts: dict[tuple[int, ...], list[_Bucket]] = {}
+        self._layouts: dict[tuple[int, ...], _Layout] = {}
+        self._layout: _Layout | None = None
         self._sent = 0
-        self.sends_early = False
-        """Whether full buckets leave during the current backward pass. A rank may switch it off on its own."""
+        self._may_overlap = self._sends_early = self._may_reenter = False
 
     def forget_layouts(self) -> None:
         self._layouts.clear()
+
+    def plan_backward(self, loss: Tensor) -> None:
+        """Let full buckets leave during the backward pass from `loss`, if that is safe.
+
+        Each rank decides on its own. Not if the pass has collectives in it, such as those of torch.distributed.nn:
+        the moment when a bucket is full differs between ranks, and NCCL needs one order across all process groups.
+        """
+        if not self._may_overlap:
+            return
+        functions = python_functions(loss)
+        self._may_reenter = bool(functions)
+        if self._layout and not any(map(_COLLECTIVE_NAME.search, functions)):
+            self._sends_early = self._layout.expects_late or not functions
 
     @contextmanager
     def reducing(self, parameters: list[Tensor], factor: float, overlap: bool) -> Iterator[None]:
         """Afterwards each gradient is the sum of `factor` times the ranks' own, or None if no rank had one."""
         key = tuple(map(id, parameters))
-        buckets = self._layouts.get(key, [])
+        self._layout = layout = self._layouts.get(key)
         arrivals: list[Tensor] = []
-        watches = overlap and len(buckets) > 1
-        self._sent, self.sends_early = 0, watches
+        self._sent, self._may_reenter = 0, False
+        self._may_overlap = overlap and (layout is None or len(layout.buckets) > 1)
         try:
             with ExitStack() as hooks:
                 # Registered anew for each pass, so that the user's own hooks come first and still find the gradient.
-                for parameter in () if buckets else parameters:
+                for parameter in () if layout else parameters:
                     hooks.callback(parameter.register_post_accumulate_grad_hook(arrivals.append).remove)
-                for index, bucket in enumerate(buckets if watches else ()):
-                    hook = self._arrival_hook(buckets, index, factor)
+                for index, bucket in enumerate(layout.buckets if layout and self._may_overlap else ()):
+                    hook = partial(self._arrived, index, factor)
                     for parameter in bucket.parameters:
                         hooks.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
                 yield
             if parameters:
                 with torch.no_grad(), self._waiting("the sum of the gradients"):
-                    buckets = buckets or self._lay_out(key, parameters, arrivals)
-                    self._finish(buckets, factor, watches)
+                    may_be_late = layout is not None and layout.expects_late and self._may_overlap
+                    layout = layout or self._lay_out(key, parameters, arrivals)
+                    self._finish(layout.buckets, factor, may_be_late)
         finally:
-            self.sends_early = False
-            for bucket in buckets:
+            self._layout, self._may_overlap, self._sends_early = None, False, False
+            for bucket in layout.buckets if layout else ():
                 bucket.clear()
 
-    def _arrival_hook(self, buckets: list[_Bucket], index: int, factor: float) -> Callable[[Tensor], None]:
-        def arrived(parameter: Tensor) -> None:
-            if index < self._sent:  # The gradient stays where it is, for `_finish` to send.
+    def _arrived(self, index: int, factor: float, parameter: Tensor) -> None:
+        assert self._layout is not None
+        buckets, expects_late = self._layout
+        if index < self._sent:
+            if expects_late:  # The gradient stays where it is, for `_finish` to send.
                 return
-            with torch.no_grad():
-                buckets[index].take(parameter, factor)
-                while self.sends_early and self._sent < len(buckets) - 1 and buckets[self._sent].is_full:
-                    buckets[self._sent].send(factor, self._group)
-                    self._sent += 1
-
-        return arrived
+            raise MisconfigurationException(
+                "A second backward pass, started from a hook or an overridden `backward`, reached a parameter whose "
+                "gradient had already been sent to the other ranks. Pass DDPStrategy(overlap=False)."
+            )
+        with torch.no_grad():
+            buckets[index].take(parameter, factor)
+            while self._sends_early and self._sent < len(buckets) - 1 and buckets[self._sent].is_full:
+                buckets[self._sent].send(factor, self._group)
+                self._sent += 1
 
     def _finish(self, buckets: list[_Bucket], factor: float, may_be_late: bool) -> None:
         for bucket in buckets[self._sent : -1]:
@@ -168,14 +201,16 @@ class Reducer:
                 total.add_(rest)
             parameter.grad = total if is_used else None
 
-    def _lay_out(self, key: tuple[int, ...], parameters: list[Tensor], arrivals: list[Tensor]) -> list[_Bucket]:
+    def _lay_out(self, key: tuple[int, ...], parameters: list[Tensor], arrivals: list[Tensor]) -> _Layout:
         """Buckets in the order in which rank 0's gradients arrived. Parameters that got none there come last."""
         arrived = {id(parameter): place for place, parameter in enumerate(arrivals)}
         unused = len(arrivals) + len(parameters)
         own = [bool(arrivals), *(arrived.get(id(each), unused - index) for index, each in enumerate(parameters))]
-        message = torch.tensor(own, dtype=torch.int32, device=parameters[0].device)
-        dist.broadcast(message, group=self._group, group_src=0)
-        is_observed, *places = message.tolist()
+        repeats = self._may_reenter or len(arrived) < len(arrivals)
+        numbers = [repeats, *([0] * len(own) if self._group.rank() else own)]
+        message = torch.tensor(numbers, dtype=torch.int32, device=parameters[0].device)
+        dist.all_reduce(message, group=self._group)
+        expects_late, is_observed, *places = message.tolist()
 
         filling: dict[Any, tuple[list[int], int]] = {}
         groups: list[list[int]] = []
@@ -194,8 +229,9 @@ class Reducer:
             _Bucket([parameters[index] for index in members], self._reduce_dtype, count)
             for members, count in zip(groups, flags, strict=True)
         ]
+        layout = _Layout(buckets, bool(expects_late))
         if is_observed or len(buckets) == 1:  # Else rank 0 ran no backward pass, and a later one shows the order.
             if len(self._layouts) == _KEPT_LAYOUTS:  # Gradual unfreezing never returns to an old one.
                 del self._layouts[next(iter(self._layouts))]
-            self._layouts[key] = buckets
-        return buckets
+            self._layouts[key] = layout
+        return layout

@@ -99,15 +99,16 @@ def reentrant_checkpointing_on_some_ranks_and_steps(strategy):
         def training_step(self, batch, batch_idx):
             hidden = self.net[0](batch[0])
             for _ in range(3):
-                again = (batch_idx + rank()) % 3 == 0
+                again = batch_idx >= start and (batch_idx + rank()) % 3 == 0
                 hidden = checkpoint(self.net[1], hidden, use_reentrant=True) if again else self.net[1](hidden)
             return nn.functional.mse_loss(self.net[2:](hidden), batch[1])
 
         def loss(self, batch):
             return self.training_step(batch, 1 - rank())
 
-    expected = plain_fit(Repeating(), loader(32 * RANKS, 8 * RANKS))
-    assert_same_weights(fitted(strategy, Repeating(), loader(32 * RANKS)), expected, 1e-5)
+    for start in (0, 1):  # noqa: B007  # Whether the pass that lays the buckets out has seen it.
+        expected = plain_fit(Repeating(), loader(32 * RANKS, 8 * RANKS))
+        assert_same_weights(fitted(strategy, Repeating(), loader(32 * RANKS)), expected, 1e-5)
 
 
 @scenario("ddp", "buckets")

@@ -43,7 +43,7 @@ def test_unused_parameters_and_empty_batches_keep_the_order(traffic, case):
 def test_buckets_are_laid_out_once_and_leave_during_backward(traffic):
     first, second, *_ = traffic["1024"]["buckets"]
     buckets = [["allreduce", "device", size] for size in [LAYER] * 4 + [LAYER + 2 * 10]]
-    assert on("device", first) == [["broadcast", "device", 11], *buckets]
+    assert on("device", first) == [["allreduce", "device", 12], *buckets]
     assert second[1:] == [*buckets[:-1], ["first layer done"], buckets[-1]]
 
 
