@@ -73,7 +73,7 @@ class HyperparametersMixin:
                     del _constructions[id(self)]
 
         noting_arguments.__signature__ = signature  # type: ignore[attr-defined]
-        cls.__init__ = noting_arguments  # type: ignore[method-assign]
+        cls.__init__ = noting_arguments  # type: ignore[method-assign, assignment]
 
     @property
     def hparams(self) -> Any:

@@ -281,6 +281,7 @@ def test_equal_values_raise_no_alarm(with_record):
         (1, 2, "width (1 there, 2 here)"),
         ({"a": {"b": "x", "c": 1}}, {"a": {"b": "y", "c": 1}}, ": width.a.b ('x' there, 'y' here)."),
         ({"a": 1}, {"a": 1, "b": None}, "width.b (not set there, None here)"),
+        ([0] * 5000, [0] * 4999 + [1], "5,000 items"),
         (torch.nn.ReLU, torch.nn.GELU, "(ReLU there, GELU here)"),
         (torch.nn.Dropout(0.1), torch.nn.Dropout(0.2), "p=0.2"),
         (torch.zeros(5000), torch.eye(5000, 1).flatten().roll(2500), "shape [5000]"),

@@ -114,7 +114,7 @@ def _in_protocol_2(data: bytes) -> bytes:
             case "BINGET" | "LONG_BINGET" if memo:
                 output.append(memo[int(value or 0)])
             case "STACK_GLOBAL":
-                output[-2:] = [pickle.GLOBAL + "{}\n{}\n".format(*output[-2:]).encode()]
+                output[-2:] = [pickle.GLOBAL + "{!s}\n{!s}\n".format(*output[-2:]).encode()]
             case _:
                 output.append(data[start:end])
     parts = (_literal(part) if isinstance(part, str) else part for part in output)

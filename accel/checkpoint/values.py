@@ -25,6 +25,9 @@ UNKNOWN = "<not loaded>"
 _SCALARS = (type(None), int, float, complex, str, bytes, Enum, PurePath, timedelta, range, np.generic)
 _LONGEST_TEXT = 120
 _MOST_KEYS = 200
+_MOST_ITEMS = 1000
+"""A larger container is taken for a data set, and not followed item by item where that can be avoided."""
+_BUILT_IN = {type(None), bool, int, float, str}
 
 
 def is_scalar(value: Any) -> bool:
@@ -54,9 +57,11 @@ def contents(value: Any) -> dict[Any, Any] | None:
 
 def snapshot(value: Any) -> Any:
     """A copy that later changes to the containers in `value` leave alone. Tensors and other objects are shared."""
+    if type(value) in (list, tuple, set, dict) and len(value) > _MOST_ITEMS:
+        return copy.copy(value)
     if type(value) in (list, tuple, set):
         return type(value)(map(snapshot, value))
-    if is_scalar(value):
+    if type(value) in _BUILT_IN:
         return value
     try:
         if _is_omegaconf(value):
@@ -89,7 +94,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def data_size(value: Any) -> float:
-    """How many numbers and characters `value` holds; infinite if there is an object in it that is not data."""
+    """About how many numbers and characters `value` holds; infinite if it holds objects that are not data."""
     if is_scalar(value):
         return len(value) if isinstance(value, str | bytes) else 1
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -98,7 +103,14 @@ def data_size(value: Any) -> float:
         return data_size(config_contents(value))
     if (entries := contents(value)) is not None:
         value = list(entries.values())
-    return sum(map(data_size, value)) if isinstance(value, list | tuple | set | frozenset) else float("inf")
+    if not isinstance(value, list | tuple | set | frozenset):
+        return float("inf")
+    sample = _sample(list(value))
+    return sum(map(data_size, sample)) * len(value) / max(len(sample), 1)
+
+
+def _sample(items: Any) -> Any:
+    return items[:: len(items) // _MOST_ITEMS + 1]
 
 
 def describe(values: Mapping[Any, Any], parent: str = "") -> dict[str, str]:
@@ -149,7 +161,10 @@ def _text(value: Any) -> str:
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(map(_text, value))) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_text, value)) + "]"
+        if len(value) <= _MOST_ITEMS:
+            return "[" + ", ".join(map(_text, value)) + "]"
+        is_flat = _BUILT_IN.issuperset(map(type, value))
+        return f"{len(value):,} items: {repr(list(value)) if is_flat else _text(_sample(value))}"
     if isinstance(value, functools.partial):
         return f"partial({_text(value.func)}, {_text(value.args)}, {_text(value.keywords)})"
     if isinstance(name := getattr(value, "__qualname__", None), str):

@@ -14,6 +14,7 @@ class Expansion:
     def __init__(self) -> None:
         self.size = Size(0, 0, 0)
         self._depth = 0
+        self._containers: dict[int, tuple[Any, Size]] = {}  # Each is kept, so that its id stays its own.
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -30,7 +31,7 @@ class Expansion:
                 self._reach(replace(before, depth=self._depth))
                 result = visit(visitor, context)
                 # The interpolations inside this one have been counted, and are usually part of its result.
-                self._reach(replace(before.holding([_size(result)]), depth=0))
+                self._reach(replace(before.holding([self._size_of(result)]), depth=0))
             finally:
                 self._depth -= 1
             return result
@@ -46,10 +47,11 @@ class Expansion:
         self.size = Size(max(old.values, size.values), max(old.depth, size.depth), max(old.characters, size.characters))
         self.size.check("")
 
+    def _size_of(self, result: Any) -> Size:
+        from omegaconf import OmegaConf, ValueNode
 
-def _size(result: Any) -> Size:
-    from omegaconf import OmegaConf, ValueNode
-
-    if OmegaConf.is_config(result):
-        result = OmegaConf.to_container(result, resolve=True)
-    return wrap(str(result) if isinstance(result, ValueNode) else result, "").size
+        if not OmegaConf.is_config(result):
+            return wrap(str(result) if isinstance(result, ValueNode) else result, "").size
+        if id(result) not in self._containers:
+            self._containers[id(result)] = result, wrap(OmegaConf.to_container(result, resolve=True), "").size
+        return self._containers[id(result)][1]
