@@ -297,9 +297,11 @@ def _instance(value: Any, note: Note, where: str) -> Any:
         return instance
     try:
         if kind == "namedtuple":
-            return cls._make(value)
+            if len(value) != len(cls.__match_args__):
+                raise TypeError("the number of fields has changed")
+            return tuple.__new__(cls, value)
         return cls(value) if note["by_value"] else cls[value]
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         warn(f"{where} no longer fits {note['name']}, so it is loaded as {value!r}.")
         return value
 
