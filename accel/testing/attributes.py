@@ -24,7 +24,6 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None), Enum, np.generic,
 _CONTAINERS = (list, tuple, deque, set, frozenset, Mapping)
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DATA = (*_SCALARS, *_CONTAINERS, *_GENERATORS, Tensor, np.ndarray)
-_NO_STATE = (type, ModuleType, accel.Trainer, Logger)
 _ACCELS = ("accel.callbacks", "accel.testing")
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
 _NOT_THE_USERS = {*vars(nn.Module()), "param_groups"} - {"training"}
@@ -39,8 +38,8 @@ def checksum(tensor: Tensor) -> int:
     if tensor.is_meta or nn.parameter.is_lazy(tensor):
         return 0
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    flat = tensor.cpu().resolve_conj().flatten()
-    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    # A copy, because `numpy` fixes a storage's size for good, and FSDP resizes its own.
+    flat = tensor.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
     return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
@@ -69,6 +68,8 @@ def describe(value: Any, depth: int = 0) -> str:
         text = repr(value[:10_000] if isinstance(value, (str, bytes)) else value)
         return text if len(text) <= 40 else _tagged("a text", text.encode())
     if isinstance(value, Tensor):
+        if _is_freed(value):
+            return "a tensor"
         if type(value) is Tensor and value.layout == torch.strided and not (value.is_nested or value.is_meta):
             if value.numel() == 1:
                 return repr(value.item())
@@ -86,6 +87,12 @@ def describe(value: Any, depth: int = 0) -> str:
         texts = sorted(texts) if isinstance(value, (set, frozenset)) else texts
         return _tagged(f"{len(value)} items", repr(texts).encode())
     return type(value).__name__
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """FSDP frees the memory of whole parameters between steps, and reading one would crash the process."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not tensor.untyped_storage().size()
 
 
 def _tagged(kind: str, content: bytes) -> str:
@@ -121,6 +128,14 @@ def _is_users(kind: type) -> bool:
     return package not in ("accel", "torch", "numpy") and package not in sys.stdlib_module_names
 
 
+def _may_hold_state(value: Any) -> bool:
+    """The user's state, that is, and not torch's or accel's own."""
+    if isinstance(value, (type, ModuleType, accel.Trainer, Logger)):
+        return False
+    is_machinery = type(value).__module__.startswith(("torch._", "torch.distributed", "accel."))
+    return isinstance(value, (nn.Module, torch.utils.data.Dataset)) or not is_machinery
+
+
 class _Walk:
     def __init__(self) -> None:
         self.found: dict[str, Attribute] = {}
@@ -134,7 +149,7 @@ class _Walk:
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     if not isinstance(item, _DATA) or isinstance(item, _GENERATORS):
                         self.visit(item, f"{name}[{key!r}]", owner, depth + 1)
-        elif id(value) not in self.seen and depth < _MOST_DEPTH and not isinstance(value, _NO_STATE):
+        elif id(value) not in self.seen and depth < _MOST_DEPTH and _may_hold_state(value):
             self.seen.add(id(value))
             self.enter(value, name, owner, depth + 1)
 

@@ -158,7 +158,7 @@ def layer_that_mixes_samples(whole: Record, halves: Record) -> str | None:
 def is_sum(whole: Record, split: Record) -> bool:
     """The mean of two halves' sums is half the whole's sum. So is its gradient, unless the step clips that."""
     steps = usable_steps(whole)
-    if len(split.losses) == 2 * len(whole.losses) > 0 and not whole.returns_weight + whole.is_manual:
+    if len(split.losses) == 2 * len(whole.losses) > 0:
         losses, sums = torch.tensor(whole.losses), torch.tensor(split.losses).view(-1, 2).sum(1)
         if torch.allclose(losses, sums, rtol=0.02) and losses.any():
             return True

@@ -37,7 +37,7 @@ def cut(given: Any) -> tuple[list[Cut], bool]:
     ):
         # A dataset may need its workers, and a collate function may refuse another number of samples.
         with suppress(Exception):
-            if cuts := [_collated(samples, given.collate_fn) for samples in islice(_groups(given), BATCHES)]:
+            if cuts := _from_samples(list(islice(_groups(given), BATCHES)), given.collate_fn):
                 return cuts, False
     if cuts := [each for each in map(_sliced, islice(given, BATCHES)) if each]:
         return cuts, True
@@ -66,6 +66,17 @@ def _groups(loader: DataLoader) -> Iterator[list[Any]]:
 
 def _as_they_are(samples: Any) -> Any:
     return samples
+
+
+def _from_samples(groups: list[list[Any]], collate: Any) -> list[Cut]:
+    cuts = [_collated(samples, collate) for samples in groups]
+    # A sampler may batch samples of one length, whose halves never differ in weight. So every other cut joins
+    # halves of two batches, if the collate function takes that.
+    for index in range(1, len(groups), 2):
+        size = min(len(groups[index - 1]), len(groups[index])) // 2
+        with suppress(Exception):
+            cuts[index] = _collated(groups[index - 1][-size:] + groups[index][:size], collate)
+    return cuts
 
 
 def _collated(samples: list[Any], collate: Any) -> Cut:

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from accel.testing.records import Job, Record
+from accel.utilities import rank_zero_warn
 
 OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "NEPTUNE_MODE": "debug"}
 """For programs that call a logging service themselves."""
@@ -40,7 +41,8 @@ def mirror(folder: Path) -> Path:
                 if entry != real and entry not in real.parents:
                     (twin / entry.name).symlink_to(entry)
         _copy_small_files(real, top / real.relative_to(real.anchor), folder.resolve())
-    except OSError:  # Windows lets few users make links.
+    except OSError as error:  # Windows lets few users make links.
+        rank_zero_warn(f"The working folder cannot be copied ({error}), so the program runs in it and may write to it.")
         return real
     return top / real.relative_to(real.anchor)
 
@@ -63,7 +65,7 @@ def _copy_small_files(source: Path, target: Path, leave_out: Path) -> None:
         entries += len(children)
         for child in children:
             is_plain = not child.is_symlink() and not child.name.startswith(".") and os.access(child, os.R_OK)
-            if is_plain and child.is_dir():
+            if is_plain and child.is_dir() and not os.path.ismount(child):
                 queue.append((child, twin / child.name))
             elif is_plain and child.is_file() and child.stat().st_size <= min(_LARGEST_COPY, _MOST_BYTES - size):
                 size += child.stat().st_size

@@ -1,5 +1,6 @@
 """One short run of a user's program, with everything that it writes kept in one folder."""
 
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from accel.testing.records import Job, Record
 from accel.utilities import MisconfigurationException
 
 _MOST_ACCUMULATION = 4
+_OUTPUT_NAME = re.compile(r"_?(dirpath|(save|out|output|log)_?(dir|folder|(?P<file>path|file)))")
 _UNREPEATABLE = (ProgressBar, Timer, ThroughputMonitor, DeviceStatsMonitor)
 
 
@@ -163,10 +165,11 @@ def _at_most(limit: float | None, most: int) -> int:
 
 def _may_have_one_epoch(asked: dict[str, Any], trainer: Trainer) -> bool:
     """Whether the real run may never start its loader again, in which case short epochs would misjudge it."""
-    if asked.get("max_steps", -1) == -1 or _at_most(asked.get("limit_train_batches"), 10**9) < 10**9:
+    steps, limit = asked.get("max_steps", -1), asked.get("limit_train_batches")
+    if isinstance(limit, int) or (steps == -1 and asked.get("max_epochs") not in (None, -1)):
         return False
     try:
-        return len(trainer.train_dataloader) >= asked["max_steps"] * (asked.get("accumulate_grad_batches") or 1) > 0
+        return len(trainer.train_dataloader) >= steps * (asked.get("accumulate_grad_batches") or 1) > 0
     except (TypeError, NotImplementedError):
         return True
 
@@ -198,17 +201,18 @@ def _replace_loader(owner: Any, trainer: Trainer, job: Job, path: Path, record: 
 
 
 class _Redirect(Callback):
-    """Points each `dirpath` at the temporary folder. By `setup`, the module's own callbacks have joined the list."""
+    """Points the callbacks' output at the temporary folder. By `setup`, the module's own have joined the list."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         for index, callback in enumerate(trainer.callbacks):
-            if old := vars(callback).get("dirpath"):
-                folder = self._folder / f"callback_{index}"
-                folder.mkdir(parents=True, exist_ok=True)
-                vars(callback)["dirpath"] = folder if isinstance(old, Path) else str(folder)
+            for name, old in list(vars(callback).items()):
+                if old and isinstance(old, (str, Path)) and (match := _OUTPUT_NAME.fullmatch(name)):
+                    new = self._folder / f"callback_{index}" / name / Path(old).name
+                    (new.parent if match["file"] else new).mkdir(parents=True, exist_ok=True)
+                    setattr(callback, name, new if isinstance(old, Path) else str(new))
 
 
 class _Anything:

@@ -171,7 +171,7 @@ class _Splits:
             return Check(name, "pass", detail, notes=adapted)
         cause = causes.why_not_split(whole, split, self._halves)
         layer = self._halves and causes.layer_that_mixes_samples(whole, self._halves)
-        if self._is_random(whole):
+        if not causes.is_sum(whole, split) and self._is_random(whole):
             return Check(name, "skip", "the step draws random numbers that cannot be held constant")
         if cause is None and layer and not whole.is_padded:
             reason = f"the output of {layer} for a sample depends on the rest of its batch, as with batch statistics"

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import accel
 from accel.loggers import CSVLogger
@@ -99,12 +99,21 @@ class Tokens(Net):
         return {"loss": loss, "weight": counts[self.weight]}
 
 
+def padded(rows):
+    return {"tokens": pad_sequence(rows, batch_first=True)}
+
+
 def sentences():
     data = [torch.randint(1, 9, (1 + index * 7 % 11,)) for index in range(40)]
     batches = [
         list(range(start, min(40, start + size))) for start, size in zip(range(0, 40, 7), [7, 4] * 3, strict=True)
     ]
-    return DataLoader(data, batch_sampler=batches, collate_fn=lambda rows: {"tokens": pad_sequence(rows, True)})
+    return DataLoader(data, batch_sampler=batches, collate_fn=padded)
+
+
+def bucketed():
+    """All sentences of a batch have one length."""
+    return DataLoader([torch.randint(1, 9, (2 + index // 4,)) for index in range(24)], 4, collate_fn=padded)
 
 
 class Endless(IterableDataset):
@@ -193,18 +202,6 @@ class Averaging(accel.Callback):
     on_validation_end = on_validation_start
 
 
-class Rotating(Sampler):
-    def __init__(self):
-        self.turns = 0
-
-    def __len__(self):
-        return 40
-
-    def __iter__(self):
-        self.turns += 1
-        return iter([(index + self.turns) % 40 for index in range(40)])
-
-
 class Drifting(Dataset):
     def __init__(self):
         self.points, self.reads = points(), 0
@@ -248,7 +245,11 @@ class Root(Net):
 
 
 class Writes(accel.Callback):
+    def __init__(self, output_file):
+        self.output_file = output_file
+
     def on_train_epoch_end(self, trainer, module):
+        self.output_file.write_text("done")
         torch.save(module.state_dict(), "results/weights.pt")
         Path("notes.txt").write_text(Path("results/input.txt").read_text())
 

@@ -34,6 +34,7 @@ SOUND = {
     "saved state": (p.CountsAndSaves, p.loader, {"devices": 8, "strategy": "fsdp"}),
     "weighted tokens": (p.Tokens, p.sentences, {"max_epochs": 1}),
     "an endless stream": (p.Net, p.Stream, {"max_epochs": None, "max_steps": 10**6}),
+    "a stream until a time": (p.Net, p.Stream, {"max_epochs": None, "max_time": "00:01:00:00"}),
     "a huge dataset": (p.Net, lambda: DataLoader(p.Huge(), 1), {"max_epochs": 100}),
     "a list of batches": (p.Net, lambda: list(p.loader()), {"max_steps": 9}),
     "workers": (p.Net, partial(p.loader, num_workers=1), {"max_epochs": 2}),
@@ -129,6 +130,7 @@ def test_unseeded_randomness_is_named(model, data, named):
         (p.Sum, p.loader, "is a sum"),
         (lambda: p.Sum(nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())), lambda: list(p.loader()), "is a sum"),
         (partial(p.Tokens, None), p.sentences, 'has no "weight"'),
+        (partial(p.Tokens, None), p.bucketed, 'has no "weight"'),
         (partial(p.Tokens, "padded"), p.sentences, '"weight" is not the count'),
         (p.Root, p.loader, "not one mean"),
     ],
@@ -152,7 +154,7 @@ def test_the_caller_and_its_files_are_left_as_they_were(can_fork, monkeypatch, t
             return ModelCheckpoint(tmp_path / "best", monitor="val_loss", save_last=True)
 
     def arguments():
-        callbacks = [p.Writes(), EarlyStopping("val_loss", patience=9), LearningRateMonitor()]
+        callbacks = [p.Writes(tmp_path / "done.txt"), EarlyStopping("val_loss", patience=9), LearningRateMonitor()]
         return {"max_epochs": 2, "callbacks": callbacks, "default_root_dir": tmp_path / "root"}
 
     state = torch.get_rng_state()
