@@ -166,7 +166,7 @@ class _Walk:
             for key, child in value.named_children():
                 self.visit(child, f"{name}.{key}", owner, min(depth, 1))
         for key, item in fields.items():
-            if key not in _NOT_THE_USERS:
+            if key not in _NOT_THE_USERS and not str(key).startswith("accel_"):
                 is_dataset = isinstance(item, torch.utils.data.Dataset)
                 label = f"{name}.{key}" + (f" ({type(item).__name__})" if is_dataset else "")
                 self.visit(item, label, owner, depth)

@@ -170,6 +170,8 @@ class _Splits:
             detail = f"{split_as} give the whole batch's gradient in {len(causes.usable_steps(whole))} steps"
             return Check(name, "pass", detail, notes=adapted)
         cause = causes.why_not_split(whole, split, self._halves)
+        if self._halves and not causes.mismatches(whole, self._halves):
+            cause = "the step or a hook depends on the rank or the number of ranks, since accumulating agrees."
         layer = self._halves and causes.layer_that_mixes_samples(whole, self._halves)
         if not causes.is_sum(whole, split) and self._is_random(whole):
             return Check(name, "skip", "the step draws random numbers that cannot be held constant")
@@ -181,19 +183,18 @@ class _Splits:
             return Check(name, "skip", reason)
         step, tensor, error = found[0]
         detail = f"{split_as}: the gradient of {tensor} differs first, at step {step}, by {error:.1%}"
-        return Check(name, "fail", detail, step, tensor, cause or self._other_cause(name, whole, layer), adapted)
+        return Check(name, "fail", detail, step, tensor, cause or _other_cause(layer), adapted)
 
     def _is_random(self, whole: Record) -> bool:
         if self._reseeded is None:
             self._reseeded = self._run(Job("whole batches with other seeds", ranks=1, batches="whole", step_seed=1000))
         return bool(causes.mismatches(whole, self._reseeded)) or whole.draws_privately
 
-    def _other_cause(self, name: str, whole: Record, layer: str | None) -> str:
-        if layer:
-            return f"the output of {layer} for a sample depends on its batch. Mask the padding."
-        if name == "ranks" and self._halves and not causes.mismatches(whole, self._halves):
-            return "the step or a hook depends on the rank or the number of ranks, since accumulating agrees."
-        return (
-            "the loss is not one mean over samples. It may add a sum to a mean, average over tokens or padding, "
-            "compare samples with each other, or depend on the batch's index or on earlier batches."
-        )
+
+def _other_cause(layer: str | None) -> str:
+    if layer:
+        return f"the output of {layer} for a sample depends on its batch. Mask the padding."
+    return (
+        "the loss is not one mean over samples. It may add a sum to a mean, average over tokens or padding, "
+        "compare samples with each other, or depend on the batch's index or on earlier batches."
+    )

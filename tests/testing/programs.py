@@ -39,7 +39,7 @@ class Net(accel.Module):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())
-        steps = self.trainer.estimated_stepping_batches
+        steps = min(self.trainer.estimated_stepping_batches, 10**6)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -244,6 +244,17 @@ class Root(Net):
         return self.loss(batch).sqrt() + self.net(batch[0]).square().sum()
 
 
+class Unmasked(Tokens):
+    """It averages over the padding too."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(9, 1)
+
+    def training_step(self, batch):
+        return self.head(self.net(batch["tokens"]).mean(1)).square().mean()
+
+
 class Writes(accel.Callback):
     def __init__(self, output_file):
         self.output_file = output_file
@@ -262,4 +273,4 @@ class Service(CSVLogger):
 
 class DividesByRanks(Net):
     def training_step(self, batch):
-        return self.loss(batch) / self.trainer.world_size**2
+        return self.loss(batch) / self.trainer.world_size

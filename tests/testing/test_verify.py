@@ -132,6 +132,7 @@ def test_unseeded_randomness_is_named(model, data, named):
         (partial(p.Tokens, None), p.sentences, 'has no "weight"'),
         (partial(p.Tokens, None), p.bucketed, 'has no "weight"'),
         (partial(p.Tokens, "padded"), p.sentences, '"weight" is not the count'),
+        (p.Unmasked, p.sentences, "Mask the padding"),
         (p.Root, p.loader, "not one mean"),
     ],
 )
