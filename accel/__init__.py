@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from accel.callbacks import Callback
+    from accel.engine.engine import Engine, Fabric
     from accel.migration import migrate
     from accel.randomness import seed_everything
     from accel.simulation import simulate
@@ -17,6 +18,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "DataModule",
+    "Engine",
+    "Fabric",
     "LightningDataModule",
     "LightningModule",
     "Module",
@@ -35,6 +38,8 @@ except FileNotFoundError:
 _HOMES = {
     "Callback": "callbacks",
     "DataModule": "trainer.datamodule",
+    "Engine": "engine.engine",
+    "Fabric": "engine.engine",
     "LightningDataModule": "trainer.datamodule",
     "LightningModule": "trainer.module",
     "Module": "trainer.module",
@@ -63,8 +68,6 @@ def __getattr__(name: str) -> Any:
         return import_module(f"accel.{name}")
     if name == "pytorch":  # Lightning code says `L.pytorch.callbacks`.
         return import_module("accel")
-    if name == "Fabric":
-        raise AttributeError("accel has no Fabric. Use a Trainer, with `automatic_optimization = False` for own steps.")
     raise AttributeError(f"module 'accel' has no attribute {name!r}")
 
 

@@ -73,7 +73,7 @@ class EarlyStopping(Callback):
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         # An epoch that was cut short has no new score, and would use up patience that a resumed run needs.
-        if acts_on_epoch_end(trainer, self._on_epoch_end) and trainer._epoch_is_whole:
+        if acts_on_epoch_end(trainer, self._on_epoch_end) and trainer.run_state.epoch_is_whole:
             self._check(trainer)
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:

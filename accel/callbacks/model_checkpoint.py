@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from datetime import timedelta
 from itertools import chain, count
 from pathlib import Path
@@ -14,7 +15,7 @@ from accel.callbacks.base import Checkpoint
 from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_monitor, to_timedelta
 from accel.callbacks.templates import field_names, fill
 from accel.checkpoint.atomic import local_path
-from accel.checkpoint.files import link_checkpoint, remove_checkpoint
+from accel.checkpoint.files import link_checkpoint
 from accel.errors import CheckpointError, MisconfigurationException, on_all_ranks
 from accel.notices import notice, warn
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 _RECORD = (*_PATHS, "best_model_score", "current_score", "best_k_models", "kth_value")
+# What the metrics say about the monitored one, under keys that no template can name.
+_STALE, _VALIDATED = "{stale}", "{validated}"
 
 
 class ModelCheckpoint(Checkpoint):
@@ -80,8 +83,7 @@ class ModelCheckpoint(Checkpoint):
         self._alarm = SharedAlarm(self._interval) if self._interval is not None else None
         self._newest_path = ""
         self._first_step = self._seen_step = self._handled_step = 0
-        self._waits_for_validation = self._has_validated = False
-        self._latest_score: float | None = None
+        self._waits_for_score = self._has_validated = False
 
     def _check_arguments(self) -> None:
         problem = None
@@ -122,12 +124,12 @@ class ModelCheckpoint(Checkpoint):
         return {
             **{name: getattr(self, name) for name in (*_RECORD, "monitor", "dirpath")},
             "handled_step": self._handled_step,
-            "waits_for_validation": self._waits_for_validation,
+            "waits_for_validation": self._waits_for_score,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._handled_step = state_dict.get("handled_step", 0)
-        self._waits_for_validation = state_dict.get("waits_for_validation", False)
+        self._waits_for_score = state_dict.get("waits_for_validation", False)
         before = state_dict.get("dirpath")
         if before and self.dirpath and os.path.realpath(before) != os.path.realpath(self.dirpath):
             self.best_model_path = state_dict.get("best_model_path", "")
@@ -161,10 +163,8 @@ class ModelCheckpoint(Checkpoint):
         if not (step // every > before // every if every else self._alarm and self._alarm.rings(trainer)):
             return
         metrics = self._metrics(trainer)
-        if self.monitor and trainer.enable_validation:
-            validates_now = trainer.is_last_batch and trainer.check_val_every_n_epoch == 1
-            self._waits_for_validation = self.monitor not in metrics or validates_now
-        if not self._waits_for_validation:
+        self._waits_for_score = self._lacks_score(trainer, metrics)
+        if not self._waits_for_score:
             self._save(trainer, metrics)
         elif self.save_last is True and not trainer.is_last_batch:  # It needs no score, and guards against a crash.
             self._save(trainer, metrics, ranked=False)
@@ -173,17 +173,30 @@ class ModelCheckpoint(Checkpoint):
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         self._has_validated = True
-        was_waiting, self._waits_for_validation = self._waits_for_validation, False
-        if was_waiting or (self._epoch_is_due(trainer) and not acts_on_epoch_end(trainer, self._on_epoch_end)):
-            self._save(trainer, self._metrics(trainer))
+        is_due = self._epoch_is_due(trainer) and not acts_on_epoch_end(trainer, self._on_epoch_end)
+        is_due_next = self._epoch_is_due(trainer) and trainer.is_last_batch
+        if is_due or (self._waits_for_score and not is_due_next):
+            self._save_if_scored(trainer)
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         needs_no_score = self.monitor is None and self._on_epoch_end is None
-        if self._epoch_is_due(trainer) and (needs_no_score or acts_on_epoch_end(trainer, self._on_epoch_end)):
-            metrics = self._metrics(trainer)
-            # An epoch that was cut short has not validated, so an unchanged score belongs to earlier weights.
-            is_unchanged = self.monitor in metrics and metrics[self.monitor] == self._latest_score
-            self._save(trainer, metrics, ranked=trainer._epoch_is_whole or not is_unchanged)
+        is_due = self._epoch_is_due(trainer) and (needs_no_score or acts_on_epoch_end(trainer, self._on_epoch_end))
+        if is_due or self._waits_for_score:
+            self._save_if_scored(trainer)
+
+    def _lacks_score(self, trainer: "Trainer", metrics: dict[str, Any]) -> bool:
+        """Whether these weights have no score yet, and may get one."""
+        if self.monitor is None:
+            return False
+        return metrics[_STALE] if self.monitor in metrics else trainer.enable_validation and not self._has_validated
+
+    def _save_if_scored(self, trainer: "Trainer") -> None:
+        """Without a score of their own these weights are not ranked. The next ones that have a score are."""
+        metrics = self._metrics(trainer)
+        is_stale = metrics[_STALE] or (self._waits_for_score and self._lacks_score(trainer, metrics))
+        cut_short = trainer.training and not trainer.run_state.epoch_is_whole  # Then no save was due here.
+        self._waits_for_score = is_stale and (self._waits_for_score or not cut_short)
+        self._save(trainer, metrics, ranked=not is_stale)
 
     def on_train_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         if trainer.global_step != self._first_step and not (self.save_last == "link" and self._newest_path):
@@ -227,13 +240,16 @@ class ModelCheckpoint(Checkpoint):
         metrics |= {name: torch.as_tensor(logged[name]).item() for name in logged if name in needed}
         for name, counter in (("epoch", trainer.current_epoch), ("step", trainer.global_step)):
             metrics[name] = counter if metrics.get(name) is None else int(metrics[name])
+        history = trainer.run_state.metrics
+        metrics[_STALE] = history.is_stale(self.monitor or "")
+        metrics[_VALIDATED] = history.is_from_validation(self.monitor or "")
         return trainer.strategy.broadcast(metrics)
 
     def _save(self, trainer: "Trainer", metrics: dict[str, Any], ranked: bool = True) -> None:
         if not self._may_save(trainer):
             return
         if self.monitor and ranked and self.save_top_k and self.monitor not in metrics:
-            problem = f"ModelCheckpoint: {missing_monitor(self.monitor, metrics)}"
+            problem = f"ModelCheckpoint: {missing_monitor(self.monitor, metrics.keys() - {_STALE, _VALIDATED})}"
             if self._has_validated:
                 raise on_all_ranks(MisconfigurationException(problem))
             warn(problem)
@@ -241,7 +257,7 @@ class ModelCheckpoint(Checkpoint):
         # A checkpoint holds this callback's state, which must therefore describe the save before it happens.
         before = {name: getattr(self, name) for name in (*_RECORD, "_handled_step")}
         try:
-            self._handled_step = 0 if self._waits_for_validation else trainer.global_step
+            self._handled_step = 0 if self._waits_for_score else trainer.global_step
             if self.save_last:
                 self.last_model_path = self._free_path(
                     trainer, metrics, self.CHECKPOINT_NAME_LAST, self.last_model_path
@@ -250,7 +266,7 @@ class ModelCheckpoint(Checkpoint):
             if ranked and self.save_top_k:
                 path, displaced = self._rank(trainer, metrics)
                 if path:
-                    self._write(trainer, path)
+                    self._write(trainer, path, scored=metrics[_VALIDATED])
                     before = {"last_model_path": before["last_model_path"]}
             try:
                 self._save_last(trainer)
@@ -272,7 +288,6 @@ class ModelCheckpoint(Checkpoint):
             return self.best_model_path, displaced
 
         sign = 1 if self.mode == "min" else -1
-        self._latest_score = metrics[self.monitor]
         score = sign * math.inf if math.isnan(metrics[self.monitor]) else metrics[self.monitor]
         kept = dict(self.best_k_models)
 
@@ -301,11 +316,22 @@ class ModelCheckpoint(Checkpoint):
     def _free_path(self, trainer: "Trainer", metrics: dict[str, Any], filename: str | None, reusable: str) -> str:
         versions = chain([None], count(self.STARTING_VERSION))
         paths = (self.format_checkpoint_name(metrics, filename, version) for version in versions)
-        free = (path for path in paths if path == reusable or not (self._counts_versions and os.path.lexists(path)))
+        others = (
+            saver for saver in trainer.checkpoint_callbacks if saver is not self and isinstance(saver, ModelCheckpoint)
+        )
+        # Another callback may have chosen a name and not yet written the file.
+        chosen = {
+            path for saver in others for path in (saver.best_model_path, saver.last_model_path, *saver.best_k_models)
+        }
+        taken = (lambda path: path in chosen or os.path.lexists(path)) if self._counts_versions else lambda path: False
+        free = (path for path in paths if path == reusable or not taken(path))
         return trainer.strategy.broadcast(next(free))
 
-    def _write(self, trainer: "Trainer", path: str) -> None:
-        trainer.save_checkpoint(path, weights_only=self.save_weights_only)
+    def _write(self, trainer: "Trainer", path: str, scored: bool = False) -> None:
+        run = trainer.run_state
+        run.hooks.finish_savers()
+        with run.fit.scored.in_files(scored) if run.fit else nullcontext():
+            trainer.save_checkpoint(path, weights_only=self.save_weights_only)
         self._newest_path = path
 
     def _save_last(self, trainer: "Trainer") -> None:
@@ -317,13 +343,13 @@ class ModelCheckpoint(Checkpoint):
             self._write(trainer, self.last_model_path)
 
     def _remove(self, trainer: "Trainer", path: str) -> None:
-        if not path or not trainer.is_global_zero or path in (self.best_model_path, *self.best_k_models):
+        if not path or path in (self.best_model_path, *self.best_k_models):
             return
         # Paths can come from a checkpoint, so only this callback's own folder is touched.
         is_own = Path(os.path.realpath(self.dirpath or "")) in Path(os.path.realpath(path)).parents
         is_origin = trainer.ckpt_path and os.path.realpath(path) == os.path.realpath(trainer.ckpt_path)
         if is_own and not is_origin and path != self.last_model_path:
             try:
-                remove_checkpoint(path)
+                trainer.strategy.remove_checkpoint(path)
             except CheckpointError as error:  # Not worth ending a run for, and only rank 0 knows of it.
                 warn(str(error))

@@ -46,15 +46,17 @@ class LearningRateMonitor(Callback):
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         if self.logging_interval != "step":
             self._log(trainer, "epoch")
-            trainer._metrics.write_row(trainer._progress.rounds_stepped)  # Under the first step that uses the rates.
+            trainer.run_state.metrics.write_row(
+                trainer.run_state.progress.rounds_stepped
+            )  # Under the first step that uses the rates.
 
     def on_train_batch_start(self, trainer: "Trainer", pl_module: "Module", batch: Any, batch_idx: int) -> None:
-        if trainer._is_logging_step and self.logging_interval != "epoch":
+        if trainer.run_state.is_logging_step and self.logging_interval != "epoch":
             self._log(trainer, "step")
 
     def _log(self, trainer: "Trainer", interval: str) -> None:
         values, every = {}, trainer.log_every_n_steps
-        step_is_logged = every and (trainer._progress.rounds_stepped + 1) % every == 0
+        step_is_logged = every and (trainer.run_state.progress.rounds_stepped + 1) % every == 0
         for name, group, stepped_by in _named_groups(trainer):
             # Without a scheduler, a rate is logged both ways, but not twice for one step.
             if (self.logging_interval or stepped_by or ("step" if step_is_logged else "epoch")) != interval:
@@ -67,7 +69,7 @@ class LearningRateMonitor(Callback):
             if self.log_weight_decay:
                 values[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
         if values:
-            trainer._log_metrics(values)
+            trainer.run_state.metrics.record(values)
 
 
 def _named_groups(trainer: "Trainer") -> Iterator[tuple[str, dict[str, Any], str | None]]:
@@ -103,11 +105,11 @@ class DeviceStatsMonitor(Callback):
             require_logger(self, trainer)
 
     def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
-        if trainer._is_logging_step:
+        if trainer.run_state.is_logging_step:
             self._log(trainer, "on_train_batch_start")
 
     def on_train_batch_end(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
-        if trainer._is_logging_step:
+        if trainer.run_state.is_logging_step:
             self._log(trainer, "on_train_batch_end")
 
     def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
@@ -126,4 +128,6 @@ class DeviceStatsMonitor(Callback):
         if self._cpu_stats and not is_host:
             stats |= {f"cpu/{k}": v for k, v in host().get_device_stats(torch.get_default_device()).items()}
         numbers = {name: float(value) for name, value in stats.items() if isinstance(value, int | float)}
-        trainer._log_metrics({f"{type(self).__qualname__}.{hook}/{name}": value for name, value in numbers.items()})
+        trainer.run_state.metrics.record(
+            {f"{type(self).__qualname__}.{hook}/{name}": value for name, value in numbers.items()}
+        )

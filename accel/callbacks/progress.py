@@ -134,7 +134,7 @@ class RichProgressBar(ProgressBar):
         task.done = batch_idx + 1
         now = time.monotonic()
         # Reading a metric waits for the device. On a logging step, the loggers do that anyway.
-        if now >= self._next_reading and trainer._is_logging_step:
+        if now >= self._next_reading and trainer.run_state.is_logging_step:
             task.metrics = self._read_metrics(trainer, pl_module)
             self._next_reading = now + self._redraw_seconds
         if now >= self._next_draw:

@@ -79,7 +79,7 @@ class ThroughputMonitor(Callback):
         self, trainer: "Trainer", pl_module: "Module", outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._count(self._train, trainer, pl_module, batch)
-        if trainer._is_logging_step:
+        if trainer.run_state.is_logging_step:
             self._log(self._train, trainer, "train")
 
     def _on_evaluation_start(self, trainer: "Trainer", pl_module: "Module") -> None:
@@ -102,7 +102,7 @@ class ThroughputMonitor(Callback):
 
     def on_predict_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         self._log(self._evaluation, trainer, "predict")
-        trainer._metrics.write_row(trainer._log_step)  # Prediction has no row of its own.
+        trainer.run_state.metrics.write_row()  # Prediction has no row of its own.
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         self._train.since = time.perf_counter()
@@ -132,4 +132,4 @@ class ThroughputMonitor(Callback):
                 values[_RATES[name]] = rate * trainer.world_size
             if name == "flops" and self.available_flops:
                 values[f"device{self._separator}mfu"] = rate / self.available_flops
-        trainer._log_metrics({f"{stage}{self._separator}{name}": value for name, value in values.items()})
+        trainer.run_state.metrics.record({f"{stage}{self._separator}{name}": value for name, value in values.items()})

@@ -13,9 +13,9 @@ from accel.config.loading import Config
 from accel.engine.precision import Precision
 from accel.errors import CheckpointError, MisconfigurationException
 from accel.notices import notice
-from accel.trainer.checkpointing import restore_model
 from accel.trainer.finding import locate
-from accel.trainer.run import _call_everywhere, _call_setup_hooks
+from accel.trainer.restoring import restore_model
+from accel.trainer.run import call_everywhere, call_setup_hooks
 
 # The config may well ask for eight cards that this machine lacks.
 _ON_ONE_CPU = ["trainer.accelerator=cpu", "trainer.devices=1", "trainer.num_nodes=1", "trainer.strategy=auto"]
@@ -28,8 +28,8 @@ class Rehearsal:
         self.config, self._undo = config, undo
         self._trainer = trainer = config.build_trainer()
         self.model = config.build_model()
-        trainer._attach("predict", self.model, config.build_data(), predict=None)
-        split = next(filter(trainer._data.has, _STAGES), None)
+        trainer.run_state.attach("predict", self.model, config.build_data(), predict=None)
+        split = next(filter(trainer.run_state.data.has, _STAGES), None)
         if split is None:
             raise MisconfigurationException(
                 "The config has no data to take a batch from. Add a `data` section, or give the model a "
@@ -37,25 +37,26 @@ class Rehearsal:
             )
         self._split = split
         setattr(trainer, f"limit_{split}_batches", 1.0)
-        trainer._precision = Precision("32-true", trainer.accelerator, trainer.strategy.root_device, trainer._announce)
 
     def set_up(self, checkpoint: str | None = None) -> None:
         trainer = self._trainer
         path = None if checkpoint is None else self._find(checkpoint)
         trainer.callbacks, trainer.loggers = [], []  # They knew where checkpoints are. From here on they might write.
+        engine = trainer.run_state.engine
         trainer.strategy.setup_environment()
+        engine.precision = Precision("32-true", trainer.accelerator, trainer.strategy.root_device, engine.announce)
         trainer.state.fn = _STAGES[self._split]
-        _call_setup_hooks(trainer)
-        self._undo.callback(_call_everywhere, trainer, "teardown")
-        self._undo.callback(trainer._data.close)
+        call_setup_hooks(trainer.run_state)
+        self._undo.callback(call_everywhere, trainer.run_state, "teardown")
+        self._undo.callback(trainer.run_state.data.close)
         if path is not None:
             self._load(path)
 
     def batches(self, count: int) -> list[Any]:
         """The first batches of the training data, or of the first split that there is."""
         batches = []
-        transfer = self._trainer._data.transfer()
-        for stream in self._trainer._data.streams(self._split)[:1]:
+        transfer = self._trainer.run_state.data.transfer()
+        for stream in self._trainer.run_state.data.streams(self._split)[:1]:
             stream.begin(0)
             with closing(stream.batches(most=count)) as rounds:
                 batches = [transfer(each.batch, 0) for each in rounds]
@@ -75,7 +76,7 @@ class Rehearsal:
         notice(f"Loading {path}")
         contents = with_shards(read(path, None), path, {})
         try:
-            restore_model(self._trainer, {**contents, "callbacks": {}})
+            restore_model(self._trainer.run_state, {**contents, "callbacks": {}})
         except (RuntimeError, KeyError) as error:
             raise CheckpointError(
                 f"{path} does not fit the config's model. Use the config of the run that saved it. {error}"

@@ -1,31 +1,26 @@
 """Adding the device's figures, and what to try, to an out-of-memory error."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
-if TYPE_CHECKING:
-    from accel.trainer.trainer import Trainer
+from accel.strategies.base import Strategy
 
 _WORDINGS = ("out of memory", "can't allocate memory", "resource_exhausted", "allocation failed")
 
 
-def explain_out_of_memory(error: BaseException, trainer: "Trainer") -> None:
+def explain_out_of_memory(error: BaseException, strategy: Strategy, precision: str, step: int) -> None:
     said = isinstance(error, RuntimeError) and any(wording in str(error).lower() for wording in _WORDINGS)
     if not said and not isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return
-    device = trainer.strategy.root_device
+    device = strategy.root_device
     try:
-        stats = trainer.accelerator.get_device_stats(device)
+        stats = strategy.accelerator.get_device_stats(device)
         known = [name for name in ("used", "peak", "total") if stats.get(f"memory_{name}") is not None]
         figures = ", ".join(f"{name} {stats[f'memory_{name}'] / 2**30:.2f} GiB" for name in known) or "no figures"
     except Exception as failure:  # The device may be beyond answering, and the first error is the one that matters.
         figures = f"no figures ({failure})"
-    ideas = ["a smaller batch with accumulate_grad_batches, which gives the same gradient"]
-    if trainer.precision in ("32-true", "64-true"):
+    accumulation = "accumulate_grad_batches" if strategy.lightning_module is not None else "several backward passes"
+    ideas = [f"a smaller batch with {accumulation}, which gives the same gradient"]
+    if precision in ("32-true", "64-true"):
         ideas.append("precision='bf16-mixed'")
-    sharded = trainer.strategy.sharded
-    ideas.append("activation_checkpointing_policy" if sharded else "strategy='fsdp' on several devices")
-    error.args = (
-        f"{error}\n\nOut of memory on {device} at step {trainer.global_step}: {figures}. Try {'; '.join(ideas)}.",
-    )
+    ideas.append("activation_checkpointing_policy" if strategy.sharded else "strategy='fsdp' on several devices")
+    error.args = (f"{error}\n\nOut of memory on {device} at step {step}: {figures}. Try {'; '.join(ideas)}.",)

@@ -1,81 +1,33 @@
-"""From finished gradients to an optimizer step: unscaling, hooks, clipping and closures."""
+"""The optimizer as the user's code sees it, and what kind of closure an optimizer takes."""
 
+import dis
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
 
-import torch
 from torch.optim import LBFGS, Optimizer
+from torch.overrides import TorchFunctionMode
 
 from accel.errors import MisconfigurationException
 from accel.strategies.base import parameters_of
 
-if TYPE_CHECKING:
-    from accel.trainer.optimization import Optimization
+Closure = Callable[[], Any]
 
 
-def searches(optimizer: Optimizer) -> bool:
-    """Whether the optimizer evaluates the loss again inside its step, and decides by its value."""
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty)
-
-
-def takes_closure(optimizer: Optimizer) -> bool:
-    """torch's own optimizers, but for LBFGS, would only call it once, which has been done."""
-    if type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, LBFGS):
-        return False
-    return "closure" in inspect.signature(optimizer.step).parameters
-
-
-class LossScaler:
-    """torch's GradScaler, asked whether to step instead of being left to do it."""
-
-    def __init__(self, scaler: torch.amp.GradScaler) -> None:
-        self.scaler = scaler
-        self._unscaled: dict[int, _StandIn] = {}
-        self._used: list[_StandIn] = []  # The scaler knows them by id, so they must live until it is updated.
-
-    def unscale(self, optimizer: Optimizer) -> None:
-        if id(optimizer) not in self._unscaled:
-            self._unscaled[id(optimizer)] = stand_in = _StandIn(optimizer)
-            self._used.append(stand_in)
-            self.scaler.unscale_(stand_in)  # type: ignore[arg-type]
-
-    def allows_step(self, optimizer: Optimizer) -> bool:
-        """Whether the unscaled gradients are finite. This waits for the device."""
-        stand_in = self._unscaled.pop(id(optimizer))
-        if not any(parameter.grad is not None for parameter in parameters_of(optimizer)):
-            self._used.remove(stand_in)
-            return False
-        self.scaler.step(stand_in)  # type: ignore[arg-type]
-        return stand_in.stepped
-
-    def update(self) -> None:
-        """Once per batch, since all of a batch's losses were scaled alike."""
-        if self._used:
-            self.scaler.update()
-            self._used.clear()
-            self._unscaled.clear()
-
-
-class _StandIn:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.param_groups = optimizer.param_groups
-        self.stepped = False
-
-    def step(self) -> None:
-        self.stepped = True
+class Stepper(Protocol):
+    def __call__(self, optimizer: Optimizer, closure: Closure | None, options: dict[str, Any], /) -> Any: ...
 
 
 class WrappedOptimizer:
-    """What `self.optimizers()` gives: the optimizer, with a `step` that goes through the Trainer."""
+    """The optimizer, with a `step` that also unscales gradients, calls hooks and keeps the ranks together."""
 
     optimizer: Optimizer
-    _optimization: "Optimization"
+    _step: Stepper
+    _toggle: Callable[[Optimizer], AbstractContextManager[None]] | None
 
-    def __init__(self, optimizer: Optimizer, optimization: "Optimization") -> None:
-        vars(self).update(optimizer=optimizer, _optimization=optimization)
+    def __init__(self, optimizer: Optimizer, step: Stepper, toggle: Any = None) -> None:
+        vars(self).update(optimizer=optimizer, _step=step, _toggle=toggle)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -90,18 +42,68 @@ class WrappedOptimizer:
         else:
             setattr(self.optimizer, name, value)
 
-    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        return self._optimization.step(self.optimizer, closure, kwargs)
+    def __repr__(self) -> str:
+        return repr(self.optimizer)
 
-    @contextmanager
-    def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:
+    def step(self, closure: Closure | None = None, **kwargs: Any) -> Any:
+        return self._step(self.optimizer, closure, kwargs)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        zero_grad(self.optimizer, *args, **kwargs)
+
+    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
         """`toggle_optimizer` for a block. Gradients are averaged at each backward pass, whatever `sync_grad` says."""
-        with self._optimization.module.toggled_optimizer(self.optimizer):
-            yield
+        if self._toggle is None:
+            raise MisconfigurationException("toggle_model needs a Trainer. Call requires_grad_ on the other models.")
+        return self._toggle(self.optimizer)
 
 
 def unwrapped(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if type(optimizer) is WrappedOptimizer else optimizer
+
+
+def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    method = optimizer.zero_grad
+    if args or kwargs or getattr(method, "__func__", None) is not Optimizer.zero_grad:
+        return method(*args, **kwargs)
+    for parameter in parameters_of(optimizer):  # All that torch's own does, at a tenth of its cost.
+        parameter.grad = None
+
+
+def searches(optimizer: Optimizer) -> bool:
+    """Whether the optimizer evaluates the loss again inside its step, and decides by its value."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty)
+
+
+def takes_closure(optimizer: Optimizer) -> bool:
+    """False where running the closure just before `step` comes to the same, as for torch's own but LBFGS."""
+    if type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, LBFGS):
+        return False
+    step = inspect.unwrap(optimizer.step)
+    if "closure" not in inspect.signature(optimizer.step).parameters:
+        return False
+    if not hasattr(step, "__code__"):
+        return True
+    # Many optimizers accept a closure only to match torch's signature, and never read it.
+    operands = (instruction.argval for instruction in dis.get_instructions(step))
+    return any("closure" in (names if isinstance(names, tuple) else (names,)) for names in operands)
+
+
+class WriteDetector(TorchFunctionMode):
+    """Notes whether any tensor is changed in place until `stop`. Version counters would miss writes to `.data`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        super().__init__()
+        self.saw_write = False
+        self.stop = stack.close
+        stack.enter_context(self)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        in_place = name.endswith("_") and not name.endswith("__")
+        self.saw_write |= in_place or name.startswith(("__set", "__i")) or kwargs.get("out") is not None
+        return func(*args, **kwargs)
 
 
 def check_clipping(value: Any, algorithm: Any) -> None:

@@ -1,6 +1,6 @@
-"""What was asked + what is there -> Plan. Nothing downstream decides again."""
+"""The Plan: how a run will use the hardware, decided from what was asked and what is there."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -30,13 +30,9 @@ class Plan:
     loss_scaling: bool
     compile_backend: str | None
     simulated: bool
-    _tf32: bool = field(repr=False)
-    _accelerator: Accelerator = field(repr=False, compare=False)
-    _strategy: Strategy = field(repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
-        values = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return {**values, "devices": list(self.devices), "changes": [asdict(change) for change in self.changes]}
+        return {**vars(self), "devices": list(self.devices), "changes": [asdict(change) for change in self.changes]}
 
     @property
     def _headline(self) -> str:
@@ -59,7 +55,7 @@ def make_plan(
     precision: str | int | None = None,
     num_nodes: int = 1,
     compile: bool = False,
-) -> Plan:
+) -> tuple[Plan, Strategy]:
     """Decide from the accelerator's answers alone: this builds no model, starts no process and moves no tensor."""
     if isinstance(num_nodes, bool) or not isinstance(num_nodes, int) or num_nodes < 1:
         raise MisconfigurationException(f"num_nodes is a whole number from 1 up, not {num_nodes!r}.")
@@ -80,7 +76,7 @@ def make_plan(
     if compile and hardware.compile_backend != Accelerator.compile_backend:
         reason = f"the compile backend for {hardware.name()}"
         changes.append(Change("compile", Accelerator.compile_backend, hardware.compile_backend, reason))
-    return Plan(
+    plan = Plan(
         accelerator=hardware.name(),
         devices=tuple(map(str, chosen)),
         strategy=strategies.name_of(splitter),
@@ -91,10 +87,8 @@ def make_plan(
         loss_scaling=name == "16-mixed",
         compile_backend=hardware.compile_backend if compile else None,
         simulated=hardware.simulated,
-        _tf32=requested == "auto",
-        _accelerator=hardware,
-        _strategy=splitter,
     )
+    return plan, splitter
 
 
 def _choose_devices(hardware: Accelerator, devices: Any, cluster: Cluster | None) -> tuple[Any, list[torch.device]]:

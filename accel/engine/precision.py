@@ -72,6 +72,15 @@ def _keeping_metric_states(module: nn.Module, dtype: torch.dtype) -> Iterator[No
             network.to(dtype)
 
 
+def _cached_casts_pass_gradients() -> bool:
+    """Autocast keeps the first cast of each weight. On torch 2.9, one made under `no_grad` then passes no gradient."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", torch.bfloat16, cache_enabled=True):
+        weight = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+        with torch.no_grad():
+            torch.mm(weight, weight)
+        return torch.mm(weight, weight).requires_grad
+
+
 class Precision:
     """Carries out a Plan's precision on one device."""
 
@@ -81,6 +90,7 @@ class Precision:
         self._accelerator, self._device, self._announce = accelerator, device, announce
         self._dtype = dtype_of(name)
         self._mixed = name.endswith("-mixed")
+        self._may_cache = self._mixed and _cached_casts_pass_gradients()
         self._casts = not self._mixed and self._dtype != torch.float32
         self._double_substitute = accelerator.dtype_substitute(torch.float64, device)
         self.converts_input = self._casts or self._double_substitute is not None
@@ -124,12 +134,12 @@ class Precision:
 
     def forward_context(self) -> AbstractContextManager[Any]:
         """A new context for each forward call. They may be nested."""
-        return self._autocast() if self._mixed else self.init_context()
+        if not self._mixed:
+            return self.init_context()
+        return self._accelerator.autocast(self._device, self._dtype) if self._may_cache else self._uncached_autocast()
 
     @contextmanager
-    def _autocast(self) -> Iterator[None]:
-        # Autocast's cache keeps the first cast of each weight until the block ends. That cast misses later changes to
-        # the weight, and on torch 2.9 it passes no gradient if it was made under `no_grad`.
+    def _uncached_autocast(self) -> Iterator[None]:
         was_enabled = torch.is_autocast_cache_enabled()
         with self._accelerator.autocast(self._device, self._dtype):
             torch.set_autocast_cache_enabled(False)

@@ -142,6 +142,14 @@ def in_order(callbacks: list[Callback]) -> list[Callback]:
     return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
 
 
+def check_not_running(trainer: "Trainer", fn: str) -> None:
+    if trainer.state.status == "running":
+        raise MisconfigurationException(
+            f"`{fn}` was called inside `{trainer.state.fn}` of the same Trainer, whose state it would overwrite. Call "
+            f"it after that has returned, or use a second Trainer: `Trainer(logger=False).{fn}(...)`."
+        )
+
+
 def check_module(trainer: "Trainer", module: Module, fn: str) -> None:
     name = type(module).__name__
     needed = {"fit": ["training_step", "configure_optimizers"], "validate": ["validation_step"], "test": ["test_step"]}
@@ -161,7 +169,7 @@ def check_module(trainer: "Trainer", module: Module, fn: str) -> None:
             )
     if fn != "fit":
         return
-    if trainer._data.has("val") and not is_overridden("validation_step", module, Module):
+    if trainer.run_state.data.has("val") and not is_overridden("validation_step", module, Module):
         warn(f"`fit` got validation data, but {name} has no `validation_step`, so nothing is validated.")
     if module.automatic_optimization:
         return

@@ -1,8 +1,10 @@
 """Calling hooks. Only those that are overridden are called, so the others cost nothing."""
 
 import inspect
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks import Callback, Checkpoint, EarlyStopping
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
 
 Hook = Callable[..., Any]
-_SAVE_POINTS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+_SAVE_POINTS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end")
 
 
 def overrides(instance: object, name: str, base: type) -> bool:
@@ -49,6 +51,7 @@ def with_loader_index(hook: Hook, arguments: int, loaders: int) -> Hook:
 class Hooks:
     def __init__(self, trainer: "Trainer", module: Module) -> None:
         self._trainer, self._module = trainer, module
+        self._waiting_savers: deque[Callable[[], None]] = deque()
         for callback in trainer.callbacks:
             vars(callback).update(log=module.log, log_dict=module.log_dict)
 
@@ -71,15 +74,49 @@ class Hooks:
     def get(self, name: str) -> list[Hook]:
         return self.of_callbacks(name) + self.of_module(name)
 
-    def has_users(self, *names: str) -> bool:
-        """Whether the module, or a callback that is not accel's, overrides any of these hooks."""
+    def of_users(self, *names: str) -> list[Hook]:
+        """Those of these hooks that the module, or a callback that is not accel's, overrides."""
         hooks = [getattr(hook, "func", hook) for name in names for hook in self.get(name)]
-        return any(not getattr(hook, "__module__", "").startswith("accel.callbacks") for hook in hooks)
+        return [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("accel.callbacks")]
+
+    def mention(self, words: set[str], *names: str) -> bool:
+        """Whether any of these words stands in the code of the user's hooks, or in a function that they name."""
+        for hook in self.of_users(*names):
+            queue, owner = [hook], getattr(hook, "__self__", None)
+            for function in queue:
+                function = inspect.unwrap(function)
+                if not hasattr(function, "__code__") or words & (used := set(_words(function.__code__))):
+                    return True
+                known = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+                found = (inspect.getattr_static(owner, word, known.get(word)) for word in used)
+                queue += [each for each in found if _is_users_function(each) and each not in queue]
+        return False
 
     def call(self, name: str, *args: Any) -> None:
         for hook in self.get(name):
             hook(*args)
 
-    def call_only(self, name: str, kind: type) -> None:
-        for hook in self.only(name, kind):
-            hook()
+    def call_savers(self, hooks: list[Hook], *args: Any) -> None:
+        self._waiting_savers.extend(partial(hook, *args) for hook in hooks)
+        try:
+            self.finish_savers()
+        finally:
+            self._waiting_savers.clear()
+
+    def finish_savers(self) -> None:
+        """Called before a file is written, so that it holds what every checkpoint callback decides at this point."""
+        while self._waiting_savers:
+            self._waiting_savers.popleft()()
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    yield from (*code.co_names, *code.co_freevars)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+        else:  # The names of keyword arguments are tuples of strings.
+            yield from (each for each in (constant if isinstance(constant, tuple) else [constant]) if type(each) is str)
+
+
+def _is_users_function(value: Any) -> bool:
+    return inspect.isfunction(value) and (value.__module__ or "").partition(".")[0] not in ("accel", "torch")

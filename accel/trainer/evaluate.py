@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from accel.data.batches import move_batch
+from accel.data.batches import compact, move_batch
 from accel.data.stream import Stream
+from accel.errors import MisconfigurationException
+from accel.trainer.accumulators import LOADER_MARK, Accumulators, close
 from accel.trainer.calls import with_loader_index
-from accel.trainer.metrics import Book, close
 from accel.trainer.steps import keeping_buffers, padding, prepare_step, timed_batches
 
 if TYPE_CHECKING:
-    from accel.trainer.trainer import Trainer
+    from accel.trainer.run_state import RunState
 
 
 class Interrupted(Exception):
@@ -23,47 +24,60 @@ class Interrupted(Exception):
 
 
 def evaluate(
-    trainer: "Trainer", phase: str, streams: list[Stream], signalled: Callable[[], int] | None = None
+    run: "RunState", phase: str, streams: list[Stream], signalled: Callable[[], bool] | None = None
 ) -> list[dict[str, float]]:
     """One epoch of "validation" or "test". Returns each loader's metrics."""
-    hooks, metrics, strategy = trainer._hooks, trainer._metrics, trainer.strategy
-    batch_book: Book = {}
-    epoch_book: Book = {}
+    hooks, metrics, strategy = run.hooks, run.metrics, run.strategy
+    of_batches: Accumulators = {}
+    of_hooks: Accumulators = {}
     results = []
-    with _evaluation_mode(trainer, phase):
-        metrics.enter_hooks(epoch_book)
+    with _evaluation_mode(run, phase):
+        metrics.enter_hooks(of_hooks)
         hooks.call(f"on_{phase}_start")
         hooks.call(f"on_{phase}_epoch_start")
         for index in range(len(streams)):
-            close(batch_book)  # A torchmetrics object that serves several loaders starts afresh for each.
-            for _ in _run_loader(trainer, phase, streams, index, batch_book):
-                _log_step(trainer, phase, index)
+            _close_own_names(of_batches)
+            for _ in _run_loader(run, phase, streams, index, of_batches):
+                _log_step(run, phase, index)
                 # A rank that left early would keep the others waiting in FSDP's gathers, or in all_gather.
                 if signalled and signalled() and not strategy.sharded and not strategy.needs_every_rank:
                     break
             strategy.wait_for_other_ranks()
-            metrics.enter_hooks(epoch_book)
-            if signalled and strategy.communicator.any("the end of validation", signalled() > 0):
+            metrics.enter_hooks(of_hooks)
+            if signalled and strategy.communicator.any("the end of validation", signalled()):
                 raise Interrupted
-            results.append(metrics.publish_epoch(batch_book))
+            results.append(metrics.publish_epoch(of_batches))
         hooks.call(f"on_{phase}_epoch_end")
-        from_hooks = metrics.publish_epoch(epoch_book)
-        close(batch_book)
-        close(epoch_book)
+        from_hooks = metrics.publish_epoch(of_hooks)
+        close(of_batches)
+        close(of_hooks)
         metrics.enter_hooks(None)
-        if trainer.sanity_checking:
+        if run.trainer.sanity_checking:
             metrics.row.clear()
-        metrics.write_row(trainer._log_step)
+        metrics.write_row()
         hooks.call(f"on_{phase}_end")
-    return [{**result, **from_hooks} for result in results]
+    return [
+        {**{name: results[-1].get(name, value) for name, value in result.items()}, **from_hooks} for result in results
+    ]
 
 
-def _log_step(trainer: "Trainer", phase: str, loader: int) -> None:
+def _close_own_names(accumulators: Accumulators) -> None:
+    """Between two loaders. A name without the loader's index goes on, and so combines all loaders that log it."""
+    own = {name: accumulators.pop(name) for name in list(accumulators) if LOADER_MARK in name}
+    for name, shared in accumulators.items():
+        if shared.metric is not None and any(each.metric is shared.metric for each in own.values()):
+            raise MisconfigurationException(
+                f"One torchmetrics object is logged both for each loader and, as {name!r}, for all. Use two objects."
+            )
+    close(own)  # A torchmetrics object that serves several loaders starts afresh for each.
+
+
+def _log_step(run: "RunState", phase: str, loader: int) -> None:
     """Ranks are not in step during an evaluation, so its per-step rows hold rank 0's values."""
-    metrics = trainer._metrics
-    if not trainer.sanity_checking:
-        step = trainer._evaluation_steps.get(key := f"{phase} {loader}", 0)
-        trainer._evaluation_steps[key] = step + 1
+    metrics = run.metrics
+    if not run.trainer.sanity_checking:
+        step = metrics.evaluation_steps.get(key := f"{phase} {loader}", 0)
+        metrics.evaluation_steps[key] = step + 1
         if metrics.step:
             waiting, metrics.row = metrics.row, {}
             metrics.publish_step(combine=False, to_loggers=True)
@@ -71,16 +85,18 @@ def _log_step(trainer: "Trainer", phase: str, loader: int) -> None:
             metrics.row = waiting
 
 
-def predict(trainer: "Trainer", streams: list[Stream], keep: bool) -> list[list[Any]]:
+def predict(run: "RunState", streams: list[Stream], keep: bool) -> list[list[Any]]:
     """Each loader's predictions from all ranks, one entry for each batch, in the loader's order."""
-    hooks, strategy = trainer._hooks, trainer.strategy
+    hooks, strategy = run.hooks, run.strategy
     predictions = []
-    with _evaluation_mode(trainer, "predict"):
+    # Pickling a slice for the other ranks would send all of the tensor that it was cut from.
+    to_host = compact if strategy.world_size > 1 else partial(move_batch, device=torch.device("cpu"))
+    with _evaluation_mode(run, "predict"):
         hooks.call("on_predict_start")
         hooks.call("on_predict_epoch_start")
         for index in range(len(streams)):
-            outputs = _run_loader(trainer, "predict", streams, index, None)
-            own = [[move_batch(output, torch.device("cpu"))] for output in outputs if keep]
+            outputs = _run_loader(run, "predict", streams, index, None)
+            own = [[to_host(output)] for output in outputs if keep]
             strategy.wait_for_other_ranks()
             turns = zip_longest(*strategy.communicator.gather("gathering the predictions", own))
             predictions.append([entry[0] for turn in turns for entry in turn if entry])
@@ -89,29 +105,33 @@ def predict(trainer: "Trainer", streams: list[Stream], keep: bool) -> list[list[
     return predictions
 
 
-def _run_loader(trainer: "Trainer", phase: str, streams: list[Stream], loader: int, book: Book | None) -> Iterator[Any]:
+def _run_loader(
+    run: "RunState", phase: str, streams: list[Stream], loader: int, target: Accumulators | None
+) -> Iterator[Any]:
     """Run the step on each batch, and yield what it returns for those that are not padding."""
-    hooks, metrics, stream = trainer._hooks, trainer._metrics, streams[loader]
+    hooks, metrics, stream = run.hooks, run.metrics, streams[loader]
     adapt = partial(with_loader_index, arguments=2, loaders=len(streams))
-    step = prepare_step(trainer, f"{phase}_step", adapt)
+    step = prepare_step(run, f"{phase}_step", adapt)
     before = [adapt(hook) for hook in hooks.get(f"on_{phase}_batch_start")]
     after = [adapt(hook, arguments=3) for hook in hooks.get(f"on_{phase}_batch_end")]
-    transfer = trainer._data.transfer()
-    most = trainer.num_sanity_val_steps if trainer.sanity_checking else None
-    stream.begin(trainer.current_epoch)
+    transfer = run.data.transfer()
+    most = run.trainer.num_sanity_val_steps if run.trainer.sanity_checking else None
+    stream.begin(run.trainer.current_epoch)
     with closing(stream.batches(most=most)) as batches:
-        for index, (batch, samples, present, _, _) in enumerate(timed_batches(trainer, batches)):
-            with nullcontext() if present else padding(trainer):
+        for index, (batch, samples, present, _, _) in enumerate(timed_batches(run, batches)):
+            with nullcontext() if present else padding(run):
                 batch = transfer(batch, loader)
-                metrics.enter_batch(book, batch, samples, not present, by_step=False)
-                metrics.loader_suffix = f"/dataloader_idx_{loader}" if len(streams) > 1 else ""
+                metrics.enter_batch(target, batch, samples, not present)
+                metrics.loader_suffix = f"{LOADER_MARK}{loader}" if len(streams) > 1 else ""
                 for hook in before if present else ():
                     hook(batch, index, loader)
-                with nullcontext() if present else keeping_buffers(trainer):
+                with nullcontext() if present else keeping_buffers(run):
                     output = step(batch, index, loader)
-                trainer.accelerator.mark_step()
-            if trainer.state.fn != "fit":
-                trainer.profiler.step()
+                run.trainer.accelerator.mark_step()
+            if run.trainer.state.fn != "fit":
+                run.trainer.profiler.step()
+            elif run.fit:
+                run.fit.scored.after_step()
             if present:
                 for hook in after:
                     hook(output, batch, index, loader)
@@ -119,11 +139,11 @@ def _run_loader(trainer: "Trainer", phase: str, streams: list[Stream], loader: i
 
 
 @contextmanager
-def _evaluation_mode(trainer: "Trainer", phase: str) -> Iterator[None]:
-    module = trainer.lightning_module
+def _evaluation_mode(run: "RunState", phase: str) -> Iterator[None]:
+    module = run.module
     # Tensors made in inference mode cannot be trained on or sharded later, so `fit` and FSDP do without it.
-    infers = trainer._inference_mode and trainer.accelerator.supports_inference_mode
-    infers = infers and trainer.state.fn != "fit" and not trainer.strategy.sharded
+    infers = run.inference_mode and run.trainer.accelerator.supports_inference_mode
+    infers = infers and run.trainer.state.fn != "fit" and not run.strategy.sharded
     modes = [(layer, layer.training) for layer in module.modules()]
     getattr(module, f"on_{phase}_model_eval")()
     try:

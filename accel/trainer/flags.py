@@ -9,51 +9,47 @@ from accel.distributed.signals import Signals
 from accel.errors import MisconfigurationException
 
 if TYPE_CHECKING:
+    from accel.trainer.run_state import RunState
     from accel.trainer.trainer import Trainer
+
+_HOOKS_AFTER_THE_EXCHANGE = (
+    *("on_before_backward", "backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"),
+    *("optimizer_step", "lr_scheduler_step", "on_train_batch_end"),
+)
 
 
 class Flags:
-    def __init__(self, trainer: "Trainer") -> None:
-        self._trainer = trainer
+    def __init__(self, run: "RunState") -> None:
+        self._run, self._trainer, self._communicator = run, run.trainer, run.strategy.communicator
         self.signals = Signals()
         self.last_validation = time.monotonic()
-        self.stop = self.sync_logs = self.validate = False
-        self.signal = 0
+        self.stop = self.signalled = self.sync_logs = self.validate = False
 
     def own(self) -> tuple[float, ...]:
-        trainer = self._trainer
-        interval = trainer.val_check_interval
+        interval = self._trainer.val_check_interval
         overdue = (
             isinstance(interval, timedelta) and time.monotonic() - self.last_validation >= interval.total_seconds()
         )
-        return (
-            trainer.should_stop,
-            self.signals.received,
-            self.signals.received > 0,
-            trainer._metrics.wants_sync,
-            overdue,
-        )
+        return self._trainer.should_stop, self.signals.received > 0, self._run.metrics.wants_sync, overdue
 
-    def share(self, shared: list[float] | None = None) -> None:
-        """`shared` has each rank's weight and flags, if they came with the gradients."""
-        trainer = self._trainer
-        if trainer.strategy.world_size == 1:
-            flags = self.own()
-        else:
-            flags = tuple(shared or trainer.strategy.communicator.sum("the end of a step", *self.own()))
-            trainer.should_stop |= bool(flags[0])
-        self.stop, self.signal, self.sync_logs, self.validate = (
-            bool(flags[0]),
-            round(flags[1] / max(1, flags[2])),
-            flags[3] > 0,
-            flags[4] > 0,
-        )
-        trainer._metrics.wants_sync = False
+    def share(self, sums: list[float] | None = None) -> None:
+        """`sums` are the flags of all ranks, if they were sent with the batch weights, which saves an exchange."""
+        stop, signalled, sync_logs, validate = sums or self._communicator.sum("the end of a step", *self.own())
+        self.stop, self.signalled, self.sync_logs, self.validate = stop > 0, signalled > 0, sync_logs > 0, validate > 0
+        if self.stop:
+            self._trainer.should_stop = True
+        if self.sync_logs:
+            self._run.metrics.wants_sync = False
 
-    def hooks_may_set_them(self) -> bool:
-        """Flags ride with the gradients, which is a step late for what the user's own hooks decide after them."""
-        own = self._trainer._hooks.has_users("on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
-        return self._trainer.strategy.communicator.any("the start of an epoch's batches", own)
+    def signal_number(self) -> int:
+        return max(self._communicator.gather("a signal", self.signals.received))
+
+    def need_own_exchange(self) -> bool:
+        """The batch weights are sent before backward, which is a step late for a flag that a later hook sets."""
+        if self._trainer.world_size == 1:
+            return True
+        own = self._run.hooks.mention({"should_stop", "sync_dist", "kill", "raise_signal"}, *_HOOKS_AFTER_THE_EXCHANGE)
+        return self._communicator.any("the start of an epoch's batches", own)
 
     def end_the_run(self, between_steps: bool) -> bool:
         trainer = self._trainer

@@ -1,8 +1,8 @@
 """`self.log`: values per step and per epoch, weighted by batch size and combined over the ranks."""
 
 import numbers
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,101 +11,93 @@ from accel.data.batches import guess_batch_size
 from accel.errors import MisconfigurationException
 from accel.notices import warn
 from accel.trainer import torchmetrics
+from accel.trainer.accumulators import Accumulator, Accumulators, Value, merge
+from accel.trainer.state import Progress
 
 if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
 
-Value = float | Tensor
 _REDUCTIONS = ("mean", "sum", "min", "max")
 
 
-class Series:
-    """One name's values in one epoch. Device values stay on the device until they are published."""
+class Origin(NamedTuple):
+    """Where the latest value of a metric came from."""
 
-    def __init__(self, name: str, on_step: bool, on_epoch: bool, reduce: str, prog_bar: bool, logger: bool) -> None:
-        self.name, self.on_step, self.on_epoch = name, on_step, on_epoch
-        self.reduce, self.prog_bar, self.logger = reduce, prog_bar, logger
-        self.total: Value = 0.0
-        self.weight = 0.0
-        self.metric: Any = None
-        """A torchmetrics object, or in a copy that travels, its path in the module."""
-
-    def add(self, value: Any, weight: float) -> None:
-        """For a mean, `value` is one batch's mean."""
-        if self.reduce == "mean":
-            value = value * weight
-        self.absorb(value, weight)
-
-    def absorb(self, total: Any, weight: float) -> None:
-        if not weight:
-            return
-        if not self.weight:
-            self.total = total
-        elif self.reduce in ("mean", "sum"):
-            self.total = self.total + total
-        elif isinstance(total, Tensor):
-            self.total = (torch.clamp_min if self.reduce == "max" else torch.clamp_max)(total, self.total)
-        else:
-            self.total = (max if self.reduce == "max" else min)(float(self.total), total)
-        self.weight += weight
-
-    def result(self) -> float:
-        return float(self.total) / self.weight if self.reduce == "mean" else float(self.total)
-
-    def key(self, suffix: str) -> str:
-        """The name of the "_step" or "_epoch" value."""
-        stem, mark, loader = self.name.partition("/dataloader_idx_")
-        return f"{stem}{suffix}{mark}{loader}" if self.on_step and self.on_epoch else self.name
-
-
-Book = dict[str, Series]
+    step: int
+    """The optimizer steps so far. A training batch counts the one that it belongs to."""
+    validation: bool
 
 
 class Metrics:
-    def __init__(self, trainer: "Trainer") -> None:
-        self._trainer = trainer
-        self.book: Book | None = None
-        """Where `log` writes now; None where logging is not allowed."""
-        self.steps_by_default = False
-        self.batch: Any = None
-        self.in_batch = self.muted = self.wants_sync = False
-        self.count: int | None = None
+    def __init__(self, trainer: "Trainer", progress: Progress) -> None:
+        self._trainer, self._progress = trainer, progress
+        self.of_training_batches: Accumulators = {}
+        self.of_training_hooks: Accumulators = {}
+        self.evaluation_steps: dict[str, int] = {}
+        self.traced: list[tuple[Any, ...]] = []
+        """The arguments of `self.log` calls in compiled code, until they can be logged."""
+        self.muted = self.wants_sync = False
         self.loader_suffix = ""
-        self.step: dict[Series, tuple[Value, float]] = {}
+        self.batch_size: int | None = None
+        self._target: Accumulators | None = None
+        """Where `log` writes now; None where logging is not allowed."""
+        self._batch: Any = None
+        self._in_batch = self._in_training_batch = False
+        self._origin = Origin(0, False)
+        self.clear()
+
+    def clear(self) -> None:
+        """New dicts, since the user may have kept the old ones."""
+        self.step: dict[Accumulator, tuple[Value, float]] = {}
         """What was logged in this batch."""
         self.row: dict[str, Value] = {}
         """What goes to the loggers next."""
-        self._fresh: dict[str, Value] = {}
-        self._latest: dict[str, Any] = {}
         self.logged: dict[str, Any] = {}
         self.bar: dict[str, Value] = {}
+        self.origins: dict[str, Origin] = {}
+        self._unread: dict[str, Value] = {}
+        self._latest: dict[str, Any] = {}
 
     @property
     def latest(self) -> dict[str, Any]:
         """`callback_metrics`. Its tensors are made only when somebody looks."""
         dtype = torch.float64 if self._trainer.precision == "64-true" else torch.float32
-        for name, value in self._fresh.items():
+        for name, value in self._unread.items():
             self._latest[name] = value if isinstance(value, Tensor) else torch.tensor(value, dtype=dtype, device="cpu")
-        self._fresh.clear()
+        self._unread.clear()
         return self._latest
 
-    def clear(self) -> None:
-        for values in (self.step, self.row, self._fresh, self._latest, self.logged, self.bar):
-            values.clear()
+    def is_stale(self, name: str) -> bool:
+        """Whether the weights have been stepped since this metric was logged."""
+        return name in self.origins and self.origins[name].step < self._progress.rounds_stepped
 
-    def enter_batch(self, book: Book | None, batch: Any, count: int | None, padding: bool, by_step: bool) -> None:
-        self.book, self.batch, self.count, self.muted = book, batch, count, padding
-        self.in_batch, self.steps_by_default = True, by_step
+    def is_from_validation(self, name: str) -> bool:
+        return name in self.origins and self.origins[name].validation
+
+    def enter_batch(self, target: Accumulators | None, batch: Any, size: int | None, padding: bool) -> None:
+        self._enter(target, target is self.of_training_batches)
+        self._batch, self.batch_size, self.muted, self._in_batch = batch, size, padding, True
         self.step.clear()
 
-    def enter_hooks(self, book: Book | None) -> None:
-        self.book, self.batch, self.muted, self.in_batch, self.loader_suffix = book, None, False, False, ""
+    def enter_hooks(self, target: Accumulators | None) -> None:
+        self._enter(target, False)
+        self._batch, self.muted, self._in_batch, self.loader_suffix = None, False, False, ""
+
+    def _enter(self, target: Accumulators | None, is_training_batch: bool) -> None:
+        self.log_traced()
+        self._target, self._in_training_batch = target, is_training_batch
+        self._origin = Origin(self._progress.rounds_stepped + is_training_batch, self._trainer.validating)
 
     # Taking values in.
 
+    def log_traced(self) -> None:
+        if self.traced:
+            entries, self.traced[:] = self.traced[:], []
+            for entry in entries:
+                self.log(*entry)
+
     def log(self, name: str, value: Any, batch_size: int | None, options: tuple[Any, ...]) -> None:
-        book = self.book
-        if book is None:
+        if (target := self._target) is None:
             raise MisconfigurationException(
                 f"self.log({name!r}) works in the steps and hooks between the start and the end of a training, "
                 "validation or test epoch. Here, call self.logger.log_metrics."
@@ -117,34 +109,43 @@ class Metrics:
             return
         if self.loader_suffix and add_loader_index:
             name += self.loader_suffix
-        series = book.get(name) or book.setdefault(name, self._new_series(name, *options[:5]))
-        if isinstance(value, Tensor):
-            value = _scalar(name, value)
-        elif torchmetrics.is_metric(value):
-            series.metric = value
-            if not series.on_step:
-                return
-            value = _scalar(name, torchmetrics.batch_value(name, value))
-        else:
-            value = _number(name, value)
-        weight = float(batch_size) if batch_size is not None else self._batch_size(series) if self.in_batch else 1
-        if series.on_epoch and series.metric is None:
-            series.add(value, weight)
-        if series.on_step:
-            self.wants_sync |= sync_dist
-            self.step[series] = value, weight
-            self._show(series, "_step", value)
-        elif not self.in_batch:
-            self._fresh[name] = value  # The next hook can read it; the combined value follows.
+        accumulator = target.get(name) or target.setdefault(name, self._new_accumulator(name, *options[:5]))
+        if not isinstance(value, Tensor) and torchmetrics.is_metric(value):
+            return self._log_metric(accumulator, value, batch_size, sync_dist)
+        value = _scalar(name, value) if isinstance(value, Tensor) else _number(name, value)
+        weight = self._weight(accumulator, batch_size)
+        if accumulator.on_epoch and accumulator.metric is None:
+            accumulator.add(value, weight)
+        if accumulator.on_step:
+            self._log_step(accumulator, value, weight, sync_dist)
+        elif not self._in_batch:
+            self._set(name, value)  # The next hook can read it; the combined value follows.
 
-    def _new_series(
+    def _log_metric(self, accumulator: Accumulator, metric: Any, batch_size: int | None, sync_dist: bool) -> None:
+        if accumulator.on_epoch and accumulator.metric is not None and accumulator.metric is not metric:
+            raise MisconfigurationException(
+                f"{accumulator.name!r} is logged from two torchmetrics objects, whose values cannot be combined. Use "
+                "one object, or a name for each."
+            )
+        accumulator.metric = metric
+        if accumulator.on_step:
+            weight = self._weight(accumulator, batch_size)
+            for part, value in _entries(accumulator, torchmetrics.batch_value(accumulator.name, metric)):
+                self._log_step(part, value, weight, sync_dist)
+
+    def _log_step(self, accumulator: Accumulator, value: Value, weight: float, sync_dist: bool) -> None:
+        self.wants_sync |= sync_dist
+        self.step[accumulator] = value, weight
+        self._show(accumulator, "_step", value)
+
+    def _new_accumulator(
         self, name: str, prog_bar: bool, logger: bool | None, on_step: bool | None, on_epoch: bool | None, fx: Any
-    ) -> Series:
+    ) -> Accumulator:
         if not isinstance(name, str):
             raise MisconfigurationException(f"A metric's name is a string, not {name!r}.")
-        by_step = self.in_batch and self.steps_by_default
+        by_step = self._in_training_batch
         on_step, on_epoch = by_step if on_step is None else on_step, not by_step if on_epoch is None else on_epoch
-        if on_step and not self.in_batch:
+        if on_step and not self._in_batch:
             raise MisconfigurationException(f"self.log({name!r}, on_step=True) works only in a step or a batch hook.")
         if not on_step and not on_epoch:
             raise MisconfigurationException(f"self.log({name!r}) needs on_step=True or on_epoch=True.")
@@ -153,69 +154,74 @@ class Metrics:
             raise MisconfigurationException(
                 f"reduce_fx is one of {_REDUCTIONS}, not {fx!r}. Or log a torchmetrics object."
             )
-        return Series(name, on_step, on_epoch, reduce, prog_bar, logger is not False)
+        return Accumulator(name, on_step, on_epoch, reduce, prog_bar, logger is not False)
 
-    def _batch_size(self, series: Series) -> int:
-        if self.count is None:
-            self.count = guess_batch_size(self.batch)
-            if self.count is None:
-                if series.on_epoch and series.reduce == "mean":
-                    warn(f"The batch holds no tensor to count, so each weighs 1 in {series.name!r}. Pass batch_size.")
+    def _weight(self, accumulator: Accumulator, given: int | None) -> float:
+        if given is not None or not self._in_batch:
+            return 1 if given is None else float(given)
+        if self.batch_size is None:
+            self.batch_size = guess_batch_size(self._batch)
+            if self.batch_size is None:
+                if accumulator.on_epoch and accumulator.reduce == "mean":
+                    warn(
+                        f"The batch has no tensor to count, so each weighs 1 in {accumulator.name!r}. Pass batch_size."
+                    )
                 return 1
-        return self.count
+        return self.batch_size
 
-    def _show(self, series: Series, suffix: str, value: Value) -> None:
-        self._fresh[series.name] = value
-        key = series.name
-        if series.on_step and series.on_epoch:
-            key = series.key(suffix)
-            self._fresh[key] = value
-        if series.prog_bar:
+    def _show(self, accumulator: Accumulator, suffix: str, value: Value) -> None:
+        self._set(key := accumulator.name, value)
+        if accumulator.on_step and accumulator.on_epoch:
+            self._set(key := accumulator.key(suffix), value)
+        if accumulator.prog_bar:
             self.bar[key] = value
 
-    def record(self, values: dict[str, Value]) -> None:
+    def _set(self, name: str, value: Value) -> None:
+        self._unread[name], self.origins[name] = value, self._origin
+
+    def record(self, values: dict[str, Any]) -> None:
         """Values from a callback, for this step's row."""
         self.row.update(values)
-        self._fresh.update(values)
+        for name, value in values.items():
+            self._set(name, value)
 
     # Giving values out. All ranks call these together.
 
     def publish_step(self, combine: bool, to_loggers: bool) -> None:
-        values = {series: value for series, (value, _) in self.step.items()}
+        self.log_traced()
+        values = {accumulator: value for accumulator, (value, _) in self.step.items()}
         if combine and self._trainer.world_size > 1:
             parts = []
-            for series, (value, weight) in self.step.items():
-                parts.append(Series(series.name, True, series.on_epoch, series.reduce, series.prog_bar, series.logger))
+            for accumulator, (value, weight) in self.step.items():
+                parts.append(accumulator.empty_copy())
                 parts[-1].add(value, weight)
-            combined = merge(self._trainer.strategy.communicator.gather("a step's metrics", self.pack(parts)))
-            values = {series: series.result() for series in combined.values() if series.weight}
-            for series, value in values.items():
-                self._show(series, "_step", value)
+            combined = merge(self._trainer.strategy.communicator.gather("a step's metrics", self._pack(parts)))
+            values = {accumulator: accumulator.result() for accumulator in combined.values() if accumulator.weight}
+            for accumulator, value in values.items():
+                self._show(accumulator, "_step", value)
         if to_loggers:
-            self.row.update({series.key("_step"): value for series, value in values.items() if series.logger})
+            self.row.update({each.key("_step"): value for each, value in values.items() if each.logger})
 
-    def publish_epoch(self, book: Book) -> dict[str, float]:
-        trainer = self._trainer
-        parts = trainer.strategy.communicator.gather(
-            "an epoch's metrics", self.pack(s for s in book.values() if s.on_epoch)
-        )
-        results = {}
-        for name, series in merge(parts).items():
-            if series.metric is not None:
-                own = book[name].metric if name in book else None
-                metric = own if own is not None else torchmetrics.find(trainer.lightning_module, series.metric, name)
-                book.setdefault(name, series).metric = metric  # So that this rank resets it too.
-                value = float(_scalar(name, metric.compute()))
-            elif series.weight:
-                value = series.result()
+    def publish_epoch(self, accumulators: Accumulators) -> dict[str, float]:
+        self.log_traced()
+        trainer, results = self._trainer, {}
+        own = self._pack(accumulator for accumulator in accumulators.values() if accumulator.on_epoch)
+        for name, total in merge(trainer.strategy.communicator.gather("an epoch's metrics", own)).items():
+            if total.metric is not None:
+                metric = accumulators[name].metric if name in accumulators else None
+                metric = torchmetrics.find(trainer.lightning_module, total.metric, name) if metric is None else metric
+                accumulators.setdefault(name, total).metric = metric  # So that this rank resets it too.
+                entries = list(_entries(total, metric.compute()))
             else:
-                continue
-            self._show(series, "_epoch", value)
-            if series.logger:
-                self.row[series.key("_epoch")] = results[series.key("_epoch")] = value
+                entries = [(total, total.result())] if total.weight else []
+            for part, value in entries:
+                self._show(part, "_epoch", float(value))
+                if part.logger:
+                    self.row[part.key("_epoch")] = results[part.key("_epoch")] = float(value)
         return results
 
-    def write_row(self, step: int) -> None:
+    def write_row(self, step: int | None = None) -> None:
+        """By default, under the latest optimizer step."""
         if not self.row:
             return
         trainer, row = self._trainer, self.row
@@ -223,47 +229,67 @@ class Metrics:
         self.logged.update({name: torch.as_tensor(value) for name, value in row.items()})
         if trainer.is_global_zero and trainer.loggers:
             values = {name: float(value) for name, value in row.items()}
-            step = int(values.pop("step", step))
+            step = int(values.pop("step", max(0, self._progress.rounds_stepped - 1) if step is None else step))
             for logger in trainer.loggers:
                 logger.log_metrics({**values, "epoch": values.get("epoch", trainer.current_epoch)}, step)
 
-    # Between ranks, and in checkpoints.
+    # Checkpoints.
 
-    def pack(self, entries: Iterable[Series]) -> list[dict[str, Any]]:
+    def state_dict(self) -> dict[str, Any]:
+        """What all ranks have in common."""
+        return {
+            "callback_metrics": dict(self.latest),
+            "metric_origins": {name: tuple(origin) for name, origin in self.origins.items()},
+            "evaluation_steps": dict(self.evaluation_steps),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.latest.update(state["callback_metrics"])
+        self.origins.update({name: Origin(*origin) for name, origin in state.get("metric_origins", {}).items()})
+        self.evaluation_steps.update(state["evaluation_steps"])
+
+    def epoch_state_dict(self) -> dict[str, Any]:
+        """This rank's sums in the training epoch so far."""
+        return {
+            "batch_metrics": self._pack(self.of_training_batches.values()),
+            "epoch_metrics": self._pack(self.of_training_hooks.values()),
+            "torchmetrics": torchmetrics.snapshot(self._trainer.lightning_module),
+        }
+
+    def load_epoch_state_dicts(self, shares: list[dict[str, Any]]) -> None:
+        """Take over the sums of several ranks."""
+        module = self._trainer.lightning_module
+        for target, key in ((self.of_training_batches, "batch_metrics"), (self.of_training_hooks, "epoch_metrics")):
+            target.clear()
+            target.update(merge([share[key] for share in shares]))
+            for accumulator in target.values():
+                if accumulator.metric is not None:
+                    accumulator.metric = torchmetrics.find(module, accumulator.metric, accumulator.name)
+        torchmetrics.restore(module, [share["torchmetrics"] for share in shares])
+
+    def _pack(self, accumulators: Iterable[Accumulator]) -> list[dict[str, Any]]:
         module = self._trainer.lightning_module
         return [
             {
-                **vars(s),
-                "total": float(s.total),
-                "metric": None if s.metric is None else torchmetrics.path(module, s.metric),
+                **vars(each),
+                "total": float(each.total),
+                "metric": None if each.metric is None else torchmetrics.path(module, each.metric),
             }
-            for s in entries
+            for each in accumulators
         ]
 
-    def unpack(self, parts: list[list[dict[str, Any]]]) -> Book:
-        book = merge(parts)
-        for series in book.values():
-            if series.metric is not None:
-                series.metric = torchmetrics.find(self._trainer.lightning_module, series.metric, series.name)
-        return book
 
-
-def merge(parts: list[list[dict[str, Any]]]) -> Book:
-    book: Book = {}
-    for packed in (entry for part in parts for entry in part):
-        settings = (packed[key] for key in ("name", "on_step", "on_epoch", "reduce", "prog_bar", "logger"))
-        series = book.setdefault(packed["name"], Series(*settings))
-        series.absorb(packed["total"], packed["weight"])
-        series.metric = packed["metric"]
-    return book
-
-
-def close(book: Book) -> None:
-    """Forget the series, and reset their torchmetrics objects."""
-    for series in book.values():
-        if series.metric is not None:
-            series.metric.reset()
-    book.clear()
+def _entries(accumulator: Accumulator, computed: Any) -> Iterator[tuple[Accumulator, Value]]:
+    """What a torchmetrics object computed: one number, or a dict, each of whose entries gets a name of its own."""
+    if not isinstance(computed, Mapping):
+        yield accumulator, _scalar(accumulator.name, computed)
+        return
+    for key, value in computed.items():
+        part = accumulator.empty_copy(f"/{key}")
+        if isinstance(value, Mapping) or (isinstance(value, Tensor) and value.numel() == 1):
+            yield from _entries(part, value)
+        else:
+            warn(f"{part.name!r} is not one number, so it is not logged. The metric's other entries are.")
 
 
 def _scalar(name: str, value: Any) -> Value:

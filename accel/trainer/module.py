@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.checkpoint.loading import load_module
-from accel.data.batches import map_tensors
+from accel.engine.core import over_tensors
+from accel.engine.optimizers import check_clipping, unwrapped
 from accel.errors import MisconfigurationException
 from accel.hyperparameters import HyperparametersMixin
-from accel.notices import warn
+from accel.notices import safe_print, warn
+from accel.strategies.base import parameters_of
 from accel.trainer.hooks import DataHooks, ModuleHooks
 
 if TYPE_CHECKING:
@@ -33,12 +33,12 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     automatic_optimization = True
     example_input_array: Any = None
     strict_loading = True
+    _traced_logs: list[tuple[Any, ...]] | None = None
 
     def __init__(self) -> None:
         super().__init__()
         self._device = torch.empty(0).device
         self._dtype = torch.get_default_dtype()
-        self._traced_logs: list[tuple[Any, ...]] = []
         self._untoggled: list[Tensor] = []
 
     # What users define. Each step may leave out `batch_idx`.
@@ -70,13 +70,23 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     @trainer.setter
     def trainer(self, trainer: "Trainer | None") -> None:
+        self._trainer = trainer
+        self._traced_logs = None if trainer is None else trainer.run_state.metrics.traced
         for child in self.modules():
-            if isinstance(child, Module):
-                child._trainer = trainer
+            if isinstance(child, Module) and child is not self:
+                child.trainer = trainer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_traced_logs": None}
 
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        """Says where the module is about to be. `to` moves it."""
+        self._device = device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -138,12 +148,14 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
                 "Keep the tensor yourself, or reduce it over your group before logging it."
             )
         options = (prog_bar, logger, on_step, on_epoch, reduce_fx, sync_dist, add_dataloader_idx, rank_zero_only)
-        if torch.compiler.is_compiling():  # An append needs no graph break; the loop logs it after the step.
-            self._traced_logs.append((name, value, batch_size, options))
+        if torch.compiler.is_compiling():  # An append needs no graph break, and the loop logs the entry afterwards.
+            if self._traced_logs is not None:
+                value = value.detach().clone() if isinstance(value, Tensor) else value
+                self._traced_logs.append((name, value, batch_size, options))
         elif self._trainer is None:
             warn("self.log does nothing outside a Trainer's run.")
         else:
-            self._trainer._metrics.log(name, value, batch_size, options)
+            self._trainer.run_state.metrics.log(name, value, batch_size, options)
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         """`log` each item of a dict or a torchmetrics `MetricCollection`."""
@@ -154,26 +166,25 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print on rank 0 only."""
         if self.global_rank == 0:
-            print(*args, **kwargs)
+            safe_print(*args, **kwargs)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged."""
         gather = self.trainer.strategy.all_gather
-        return map_tensors(self._as_tensors(data), lambda tensor: gather(tensor, group, sync_grads))
+        return over_tensors(data, self.device, lambda tensor: gather(tensor, group, sync_grads))
 
     def all_cat(self, data: Any, sync_grads: bool = False) -> Any:
         """Join each tensor in `data` over the ranks along its first dimension, whose length may differ."""
         join = self.trainer.strategy.all_cat
-        return map_tensors(self._as_tensors(data), lambda tensor: join(tensor, sync_grads))
-
-    def _as_tensors(self, data: Any) -> Any:
-        return apply_to_collection(data, (int, float, np.ndarray, np.generic), torch.as_tensor, device=self.device)
+        return over_tensors(data, self.device, lambda tensor: join(tensor, sync_grads))
 
     # Optimization.
 
     @property
     def _optimization(self) -> "Optimization":
-        return self.trainer._fit.optimization
+        if (loop := self.trainer.run_state.fit) is None:
+            raise MisconfigurationException("The optimizers exist only once `fit` has started.")
+        return loop.optimization
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list of several, wrapped so that `step` handles precision, hooks and counting."""
@@ -197,12 +208,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
         """Freeze the parameters that only the other optimizers hold, until `untoggle_optimizer`."""
         self._thaw()
-        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        for other in self.trainer.optimizers:
-            for group in other.param_groups:
-                for parameter in group["params"]:
-                    if parameter.requires_grad and id(parameter) not in own:
-                        self._untoggled.append(parameter.requires_grad_(False))
+        own = set(parameters_of(optimizer))
+        for parameter in parameters_of(*self.trainer.optimizers):
+            if parameter.requires_grad and parameter not in own:
+                self._untoggled.append(parameter.requires_grad_(False))
 
     def untoggle_optimizer(self, optimizer: Optimizer) -> None:
         self._thaw()
@@ -223,7 +232,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Clip the unscaled gradients by "norm" or "value". What is not given comes from the Trainer."""
-        self._optimization.clip(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        check_clipping(gradient_clip_val, gradient_clip_algorithm)
+        if limit := self.trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val:
+            algorithm = (gradient_clip_algorithm or self.trainer.gradient_clip_algorithm or "norm").lower()
+            self._optimization.clip(unwrapped(optimizer), algorithm, limit)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

@@ -1,5 +1,6 @@
 """Every form that `configure_optimizers` can return, as one list of optimizers and one of schedulers."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -44,6 +45,19 @@ def parse_optimizers(returned: Any, automatic: bool) -> tuple[list[Optimizer], l
                 f"The optimizer of {type(config.scheduler).__name__} is not one that configure_optimizers returned."
             )
     return optimizers, configs
+
+
+def check_default_stepping(config: LRSchedulerConfig) -> None:
+    """Refuse a scheduler that the Module's default `lr_scheduler_step` cannot step."""
+    arguments = [0.0] * config.reduce_on_plateau
+    try:
+        inspect.signature(config.scheduler.step).bind(*arguments)
+    except (AttributeError, TypeError) as error:
+        raise MisconfigurationException(
+            f"accel would call {type(config.scheduler).__name__}.step({'metric' * len(arguments)}), which it does not "
+            f"take ({error}). Define `lr_scheduler_step(self, scheduler, metric)` on the module, and step it there: "
+            "for one of timm's, `scheduler.step(self.current_epoch + 1)`."
+        ) from None
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from accel.callbacks import Callback
     from accel.engine.plan import Plan
     from accel.strategies import Strategy
-    from accel.trainer.metrics import Metrics
-    from accel.trainer.splits import Data
-    from accel.trainer.state import Progress, TrainerState
+    from accel.trainer.run_state import RunState
+    from accel.trainer.state import TrainerState
 
 _LACKING = {
     **dict.fromkeys(("fit_loop", "validate_loop", "test_loop"), "`current_epoch`, `global_step` and `max_epochs`"),
@@ -28,8 +27,9 @@ _LACKING = {
 }
 
 
-class TrainerView:
-    plan: "Plan"
+class TrainerProperties:
+    run_state: "RunState"
+    """What accel's own loops and callbacks share. It is not public."""
     strategy: "Strategy"
     state: "TrainerState"
     loggers: list[Logger]
@@ -40,12 +40,12 @@ class TrainerView:
     accumulate_grad_batches: int
     limit_val_batches: float
     num_sanity_val_steps: float
-    _module: Module | None
-    _data: "Data"
-    _metrics: "Metrics"
-    _progress: "Progress"
 
     # The hardware.
+
+    @property
+    def plan(self) -> "Plan":
+        return self.run_state.engine.plan
 
     @property
     def precision(self) -> str:
@@ -89,25 +89,25 @@ class TrainerView:
     @property
     def lightning_module(self) -> Module:
         """None before the first run."""
-        return self._module  # type: ignore[return-value]
+        return self.run_state.module
 
     model = lightning_module
 
     @property
     def global_step(self) -> int:
-        return self._progress.global_step
+        return self.run_state.progress.global_step
 
     @property
     def current_epoch(self) -> int:
-        return self._progress.epoch
+        return self.run_state.progress.epoch
 
     @property
     def is_last_batch(self) -> bool:
-        return self._progress.is_last_batch
+        return self.run_state.progress.is_last_batch
 
     @property
     def is_padding_batch(self) -> bool:
-        """Whether this rank has run out of batches and is running a borrowed one, which counts for nothing."""
+        """Whether this rank has run out of batches and is running a padding batch, which counts for nothing."""
         return self.strategy.is_padding
 
     @property
@@ -141,10 +141,14 @@ class TrainerView:
     # The data. A count is per rank, and infinite for a loader that has no length or has not been asked for yet.
 
     def _counts(self, split: str) -> list[float]:
-        return [stream.num_batches for stream in self._data.built.get(split, ())] if self._module is not None else []
+        return (
+            [stream.num_batches for stream in self.run_state.data.built.get(split, ())]
+            if self.run_state.has_module
+            else []
+        )
 
     def _loaders(self, split: str) -> Any:
-        return self._data.loaders.get(split) if self._module is not None else None
+        return self.run_state.data.loaders.get(split) if self.run_state.has_module else None
 
     @property
     def num_training_batches(self) -> float:
@@ -188,33 +192,29 @@ class TrainerView:
         limit = math.inf if self.max_steps == -1 else self.max_steps
         if self.max_epochs in (None, -1):
             return limit
-        batches = sum(stream.num_batches for stream in self._data.streams("train"))
+        batches = sum(stream.num_batches for stream in self.run_state.data.streams("train"))
         if batches == math.inf:
             return limit
         return min(limit, math.ceil(batches / self.accumulate_grad_batches) * max(self.max_epochs or 0, 1))
 
     @property
     def enable_validation(self) -> bool:
-        has_step = overrides(self._module, "validation_step", Module)
-        return has_step and bool(self.limit_val_batches) and self._data.has("val")
+        has_step = overrides(self.run_state.module, "validation_step", Module)
+        return has_step and bool(self.limit_val_batches) and self.run_state.data.has("val")
 
     # Metrics, loggers and callbacks.
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
-        return self._metrics.latest
+        return self.run_state.metrics.latest
 
     @property
     def logged_metrics(self) -> dict[str, Any]:
-        return self._metrics.logged
+        return self.run_state.metrics.logged
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        return {name: float(value) for name, value in self._metrics.bar.items()}
-
-    @property
-    def _log_step(self) -> int:
-        return max(0, self._progress.rounds_stepped - 1)
+        return {name: float(value) for name, value in self.run_state.metrics.bar.items()}
 
     @property
     def logger(self) -> Logger | None:

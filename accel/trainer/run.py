@@ -1,239 +1,207 @@
 """What every run does around its loop: setting up, restoring, and ending well or badly."""
 
 import os
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
 
 import torch
 
+from accel import hyperparameters
 from accel.callbacks import Checkpoint
 from accel.checkpoint.loading import with_shards
 from accel.checkpoint.weights import plain_state_dict
-from accel.engine.fusion import fuse
 from accel.engine.memory import explain_out_of_memory
-from accel.engine.precision import Precision
-from accel.hyperparameters import to_log
-from accel.notices import Change, notice, warn
-from accel.trainer import checkpointing as state
+from accel.notices import notice, warn
 from accel.trainer import torchmetrics
+from accel.trainer.calls import overrides
 from accel.trainer.evaluate import evaluate, predict
-from accel.trainer.finding import checkpoint_folders, locate
+from accel.trainer.finding import locate
 from accel.trainer.fit import FitLoop
 from accel.trainer.module import Module
-from accel.trainer.optimizer_config import parse_optimizers
-
-if TYPE_CHECKING:
-    from accel.trainer.trainer import Trainer
+from accel.trainer.optimizer_config import check_default_stepping, parse_optimizers
+from accel.trainer.restoring import Saved, restore_model, restore_progress
+from accel.trainer.rollback import apply_patch
+from accel.trainer.run_state import RunState
 
 Location = str | os.PathLike[str] | None
 
 
-def run(trainer: "Trainer", ckpt_path: Location, weights_only: bool | None, keep_predictions: bool) -> Any:
-    with _ending(trainer), ExitStack() as stack:
-        _start_devices(trainer, stack)
-        checkpoint = _open_checkpoint(trainer, ckpt_path, weights_only)
-        _call_setup_hooks(trainer)
-        checkpoint = _place_module(trainer, checkpoint, stack)
-        stack.callback(trainer._data.close)
-        result = None
-        if trainer.state.fn == "fit":
-            loop, saved = _prepare_fit(trainer, checkpoint), checkpoint and checkpoint.get("accel", {"ranks": []})
-            del checkpoint  # It holds a second copy of the model.
-            _fit(trainer, loop, saved)
+def run(state: RunState, ckpt_path: Location, weights_only: bool | None, keep_predictions: bool) -> Any:
+    fitting, result = state.trainer.state.fn == "fit", None
+    with _ending(state), ExitStack() as stack:
+        _start_devices(state, stack)
+        checkpoint = _open_checkpoint(state, ckpt_path, weights_only)
+        call_setup_hooks(state)
+        checkpoint = _place_module(state, checkpoint, stack)
+        stack.callback(state.data.close)
+        loop = _prepare_fit(state, Saved.of(checkpoint) if checkpoint else None, stack) if fitting else None
+        del checkpoint  # It holds a second copy of the model.
+        if loop:
+            with torch.autograd.set_detect_anomaly(True) if state.detect_anomaly else nullcontext():
+                loop.fit()
         else:
-            del checkpoint
-            result = _evaluate(trainer, keep_predictions)
-        trainer.strategy.teardown(trainer.lightning_module)
-        if trainer.state.fn == "fit":
-            trainer._hooks.call("on_fit_end")
-        _call_everywhere(trainer, "teardown")
+            result = _evaluate(state, keep_predictions)
+        if state.outer_trainer is None:
+            state.strategy.teardown(state.module)
+        if loop:
+            state.hooks.call("on_fit_end")
+            loop.resuming.finish()
+        call_everywhere(state, "teardown")
     return result
 
 
-def _start_devices(trainer: "Trainer", stack: ExitStack) -> None:
-    strategy, accelerator, plan = trainer.strategy, trainer.accelerator, trainer.plan
-    strategy.setup_environment()
-    stack.callback(accelerator.teardown)
-    if not trainer._announced:
-        trainer._announced = True
-        notice(str(plan))
-    if plan._tf32 and accelerator.enable_tf32(strategy.root_device):
-        trainer._announce(Change("matmul", "float32", "TF32", "precision='auto', and this card has it"))
-    trainer._precision = Precision(plan.precision, accelerator, strategy.root_device, trainer._announce)
-    if trainer._migrate:
+def _start_devices(state: RunState, stack: ExitStack) -> None:
+    state.engine.start()
+    stack.callback(state.engine.accelerator.teardown)
+    if state.migrate:
         from accel.migration import migrate
 
-        stack.enter_context(migrate(to=accelerator))
+        stack.enter_context(migrate(to=state.engine.accelerator))
 
 
-def _open_checkpoint(trainer: "Trainer", asked: Location, weights_only: bool | None) -> dict[str, Any] | None:
-    strategy = trainer.strategy
-    checkpoint = trainer.ckpt_path = None
-    path = (
-        None
-        if asked is None
-        else strategy.communicator.on_rank_zero("finding the checkpoint", lambda: locate(trainer, asked))
-    )
-    if path is not None:
-        trainer.ckpt_path = str(path)
-        checkpoint = strategy.load_checkpoint(path, weights_only)
+def _open_checkpoint(state: RunState, asked: Location, weights_only: bool | None) -> dict[str, Any] | None:
+    trainer, communicator = state.trainer, state.strategy.communicator
+    checkpoint = state.loaded_from = None
+    if asked is not None and (
+        path := communicator.on_rank_zero("finding the checkpoint", partial(locate, trainer, asked))
+    ):
+        state.loaded_from = str(path)
+        checkpoint = state.strategy.load_checkpoint(path, weights_only)
         notice(f"{'Resuming from' if trainer.state.fn == 'fit' else 'Loading'} {path}")
-    if checkpoint and trainer.state.fn == "fit":
-        state.restore_progress(trainer, checkpoint)
-        state.resume_logs(trainer, checkpoint)
+        if trainer.state.fn == "fit":
+            restore_progress(state, checkpoint)
+        elif state.fit:
+            state.fit.resuming.forget_rollback()
     for logger in trainer.loggers:
-        logger.agree_on_version(lambda value: strategy.communicator.broadcast("agreeing on the log's folder", value))
+        logger.agree_on_version(partial(communicator.broadcast, "agreeing on the log's folder"))
     return checkpoint
 
 
-def _call_everywhere(trainer: "Trainer", hook: str) -> None:
+def call_everywhere(state: RunState, hook: str) -> None:
+    trainer = state.trainer
     if trainer.datamodule is not None:
         getattr(trainer.datamodule, hook)(trainer.state.fn)
-    trainer._hooks.call(hook, trainer.state.fn)
+    state.hooks.call(hook, trainer.state.fn)
 
 
-def _call_setup_hooks(trainer: "Trainer") -> None:
-    module, strategy = trainer.lightning_module, trainer.strategy
-    for owner in (trainer.datamodule, module):
+def call_setup_hooks(state: RunState) -> None:
+    module, strategy = state.module, state.strategy
+    for owner in (state.trainer.datamodule, module):
         if owner is not None and (strategy.local_rank if owner.prepare_data_per_node else strategy.global_rank) == 0:
             owner.prepare_data()
     strategy.communicator.sum("prepare_data")
     for layer in module.modules():
         if isinstance(layer, Module):
-            layer._device = strategy.root_device  # Where it is about to be, which is what `setup` wants to know.
-    _call_everywhere(trainer, "setup")
-    with trainer._precision.init_context():
+            layer.device = strategy.root_device  # Where it is about to be, which is what `setup` wants to know.
+    call_everywhere(state, "setup")
+    with state.engine.precision.init_context():
         module.configure_model()
-    module.trainer = trainer
+    module.trainer = state.trainer
 
 
-def _place_module(trainer: "Trainer", checkpoint: dict[str, Any] | None, stack: ExitStack) -> dict[str, Any] | None:
-    module, strategy = trainer.lightning_module, trainer.strategy
-
-    def restore() -> dict[str, Any] | None:
-        if checkpoint is None:
-            return None
-        whole = with_shards(checkpoint, trainer.ckpt_path or "", plain_state_dict(module))
-        state.restore_model(trainer, whole)
-        return whole
-
-    trainer._precision.convert_module(module)
-    if strategy.sharded:  # Each rank then reads only its own shards.
+def _place_module(state: RunState, checkpoint: dict[str, Any] | None, stack: ExitStack) -> dict[str, Any] | None:
+    module, strategy, trainer = state.module, state.strategy, state.trainer
+    state.engine.precision.convert_module(module)
+    if strategy.sharded:  # First, so that each rank reads only its own shards.
         strategy.setup_module(module)
-        restored = restore()
-    else:
-        restored = restore()
+    if checkpoint is not None:
+        checkpoint = with_shards(checkpoint, state.loaded_from or "", plain_state_dict(module))
+        if trainer.state.fn == "fit":
+            apply_patch(checkpoint, checkpoint.get("accel", {}).pop("patch", []))
+        restore_model(state, checkpoint)
+    if not strategy.sharded:
         strategy.setup_module(module)
-    module.zero_grad()
+    if state.outer_trainer is None:  # The outer run may be in the middle of an accumulation window.
+        module.zero_grad()
     torchmetrics.connect(module, strategy, stack)
-    trainer._synchronized_layers = []
-    if trainer._sync_batchnorm and strategy.world_size > 1:
-        from accel.strategies.batchnorm import synchronize_batchnorm
-
-        trainer._synchronized_layers = synchronize_batchnorm(module, strategy)
-        for layer in trainer._synchronized_layers:
-            stack.callback(vars(layer).pop, "forward")
-    if trainer._profiler:
-        trainer._profiler.setup(trainer, trainer.state.fn or "")
-        stack.callback(trainer._profiler.teardown)
-    return restored
+    state.synchronized_layers = state.engine.synchronize_batchnorm(module)
+    for layer in state.synchronized_layers:
+        stack.callback(vars(layer).pop, "forward", None)
+    if state.profiler:
+        state.profiler.setup(trainer, trainer.state.fn or "")
+        stack.callback(state.profiler.teardown)
+    return checkpoint
 
 
-def _prepare_fit(trainer: "Trainer", checkpoint: dict[str, Any] | None) -> FitLoop:
-    module = trainer.lightning_module
+def _prepare_fit(state: RunState, saved: Saved | None, stack: ExitStack) -> FitLoop:
+    module, trainer = state.module, state.trainer
     optimizers, configs = parse_optimizers(module.configure_optimizers(), module.automatic_optimization)
     if not optimizers:
         warn("configure_optimizers gave no optimizer, so `fit` changes no weights.")
-    for index, optimizer in enumerate(optimizers if trainer._fused_optimizers else ()):
-        schedulers = [config.scheduler for config in configs]
-        optimizers[index], change = fuse(optimizer, schedulers, trainer.accelerator, trainer.strategy.root_device)
-        if change:
-            trainer._announce(change)
-    trainer.optimizers, trainer.lr_scheduler_configs = optimizers, configs
-    trainer._fit = FitLoop(trainer)
-    trainer._hooks.call("on_fit_start")
-    _log_hyperparameters(trainer)
-    if checkpoint:
-        state.restore_optimizers(trainer, checkpoint)
-    return trainer._fit
+    if module.automatic_optimization and not overrides(module, "lr_scheduler_step", Module):
+        for config in configs:
+            check_default_stepping(config)
+    schedulers = [config.scheduler for config in configs]
+    trainer.optimizers = [state.engine.fuse(optimizer, schedulers) for optimizer in optimizers]
+    trainer.lr_scheduler_configs = configs
+    state.fit = loop = FitLoop(state, saved)
+    stack.callback(state.engine.step.local.close)
+    loop.resuming.changes.call_start_hook("on_fit_start")
+    _log_hyperparameters(state)
+    return loop
 
 
-def _fit(trainer: "Trainer", loop: FitLoop, saved: dict[str, Any] | None) -> None:
-    anomalies: AbstractContextManager[Any] = ExitStack()
-    if trainer._detect_anomaly:
-        anomalies = torch.autograd.set_detect_anomaly(True)
-    with anomalies:
-        loop.run(saved, lambda number: _save_and_exit(trainer, number))
-
-
-def _save_and_exit(trainer: "Trainer", number: int) -> None:
-    name = signal.Signals(number).name
-    if trainer.fast_dev_run:
-        notice(f"Stopped by {name}.")
-    else:
-        folders = checkpoint_folders(trainer) or [os.path.join(trainer.default_root_dir, "checkpoints")]
-        path = Path(folders[0], "interrupted.ckpt")
-        trainer.save_checkpoint(path)
-        notice(f"Stopped by {name} after step {trainer.global_step}. Saved {path}; ckpt_path='last' goes on from it.")
-    raise SystemExit(128 + number)
-
-
-def _evaluate(trainer: "Trainer", keep_predictions: bool) -> Any:
-    fn = trainer.state.stage = trainer.state.fn
-    _log_hyperparameters(trainer)
-    streams = trainer._data.streams({"validate": "val"}.get(fn or "", fn or ""))
+def _evaluate(state: RunState, keep_predictions: bool) -> Any:
+    fn = state.trainer.state.stage = state.trainer.state.fn
+    _log_hyperparameters(state)
+    streams = state.data.streams({"validate": "val"}.get(fn or "", fn or ""))
     if not streams:
         return []
     if fn == "predict":
-        predictions = predict(trainer, streams, keep_predictions)
+        predictions = predict(state, streams, keep_predictions)
         return None if not keep_predictions else predictions[0] if len(predictions) == 1 else predictions
-    results = evaluate(trainer, "validation" if fn == "validate" else "test", streams)
+    results = evaluate(state, "validation" if fn == "validate" else "test", streams)
     if fn == "validate":
-        trainer._hooks.call_only("on_validation_end", Checkpoint)
+        state.hooks.call_savers(state.hooks.only("on_validation_end", Checkpoint))
     return results
 
 
-def _log_hyperparameters(trainer: "Trainer") -> None:
-    owners = [owner for owner in (trainer.datamodule, trainer.lightning_module) if owner and to_log(owner) is not None]
-    values = {name: value for owner in owners for name, value in owner.hparams_initial.items()}
+def _log_hyperparameters(state: RunState) -> None:
+    trainer = state.trainer
+    parts = [hyperparameters.to_log(owner) for owner in (trainer.datamodule, state.module) if owner is not None]
     for logger in trainer.loggers if trainer.is_global_zero and trainer.enable_autolog_hparams else ():
-        if owners:
-            logger.log_hyperparams(values)
-        logger.log_graph(trainer.lightning_module)
+        if any(part is not None for part in parts):
+            logger.log_hyperparams({name: value for part in parts for name, value in (part or {}).items()})
+        logger.log_graph(state.module)
 
 
 @contextmanager
-def _ending(trainer: "Trainer") -> Iterator[None]:
+def _ending(state: RunState) -> Iterator[None]:
+    trainer = state.trainer
     trainer.state.status = "running"
     try:
         yield
     except BaseException as error:
         trainer.state.status = "interrupted"
-        explain_out_of_memory(error, trainer)
+        explain_out_of_memory(error, state.strategy, trainer.precision, trainer.global_step)
         try:
-            _report(trainer, error)
+            _report(state, error)
         finally:
-            trainer.strategy.on_exception(error)
+            state.strategy.on_exception(error)
         raise
     else:
         trainer.state.status = "finished"
-        _finalize_logs(trainer, "success")
+        _finalize_logs(state, "success")
     finally:
         trainer.state.stage = None
-        trainer._metrics.enter_hooks(None)
+        state.metrics.traced.clear()
+        state.metrics.enter_hooks(None)
+        if (outer := state.outer_trainer) is not None:
+            state.module.trainer = outer
+            outer.accelerator.move_module(state.module, outer.strategy.root_device)
 
 
-def _report(trainer: "Trainer", error: BaseException) -> None:
-    hooks: list[Callable[[BaseException], None]] = trainer._hooks.of_callbacks("on_exception")
-    for hook in ([trainer.datamodule.on_exception] if trainer.datamodule else []) + hooks:
+def _report(state: RunState, error: BaseException) -> None:
+    if (datamodule := state.trainer.datamodule) is not None:
+        datamodule.on_exception(error)
+    for hook in state.hooks.of_callbacks("on_exception"):
         hook(error)
     with suppress(OSError):  # A full disk may be the very error.
-        _finalize_logs(trainer, "failed")
+        _finalize_logs(state, "failed")
 
 
-def _finalize_logs(trainer: "Trainer", status: str) -> None:
-    for logger in trainer.loggers if trainer.is_global_zero else ():
+def _finalize_logs(state: RunState, status: str) -> None:
+    for logger in state.trainer.loggers if state.strategy.is_global_zero else ():
         logger.finalize(status)

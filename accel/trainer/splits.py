@@ -16,25 +16,26 @@ from accel.trainer.calls import overrides
 from accel.trainer.hooks import DataHooks
 
 if TYPE_CHECKING:
-    from accel.trainer.trainer import Trainer
+    from accel.trainer.run_state import RunState
 
 
-class Data:
+class Splits:
     """The splits are "train", "val", "test" and "predict"."""
 
-    def __init__(self, trainer: "Trainer", given: dict[str, Any], earlier: "Data | None") -> None:
+    def __init__(self, run: "RunState", given: dict[str, Any], earlier: "Splits | None") -> None:
         """A later run keeps the splits that it does not use, for checkpoints, and those that it is not given."""
-        self._trainer = trainer
-        self._given = {split: loader for split, loader in given.items() if loader is not None}
-        if earlier is not None and trainer.datamodule is None:
-            self._given = earlier._given | self._given
+        self._run, self._trainer = run, run.trainer
+        self.given = {split: loader for split, loader in given.items() if loader is not None}
+        self.loaders: dict[str, Any] = {}
+        self.built: dict[str, list[Stream]] = {}
+        if earlier is not None:
+            self.given = (earlier.given if run.trainer.datamodule is None else {}) | self.given
+            self.loaders = dict(earlier.loaders)
+            self.built = {split: streams for split, streams in earlier.built.items() if split not in given}
         self._said_unshuffled = False
-        self.origin: dict[str, Any] | None = earlier.origin if earlier else None
-        """The epoch and the random state in which the training loader was built."""
-        self.loaders: dict[str, Any] = dict(earlier.loaders) if earlier else {}
-        self.built: dict[str, list[Stream]] = (
-            {k: v for k, v in earlier.built.items() if k not in given} if earlier else {}
-        )
+        self._origins: dict[str, dict[str, Any]] = {}
+        """For each split, the epoch, the random state and the limit with which its loaders were built."""
+        self._asked: set[str] = set()
 
     def _owner(self, hook: str) -> DataHooks | None:
         candidates = (self._trainer.datamodule, self._trainer.lightning_module)
@@ -43,10 +44,10 @@ class Data:
     @cached_property
     def _seeded_alike(self) -> bool:
         """It is first asked for before training sets the ranks apart."""
-        return len(set(self._trainer.strategy.communicator.gather("comparing seeds", torch.initial_seed()))) == 1
+        return self._trainer.strategy.communicator.all_equal("comparing seeds", torch.initial_seed())
 
     def has(self, split: str) -> bool:
-        return self._given.get(split) is not None or self._owner(f"{split}_dataloader") is not None
+        return self.given.get(split) is not None or self._owner(f"{split}_dataloader") is not None
 
     def streams(self, split: str) -> list[Stream]:
         """One for each loader; for training, one for all. All ranks call this together the first time."""
@@ -55,45 +56,73 @@ class Data:
         return self.built[split]
 
     def _build(self, split: str) -> list[Stream]:
-        trainer, strategy, training = self._trainer, self._trainer.strategy, split == "train"
-        name = f"limit_{split}_batches"
-        if not (limit := getattr(trainer, name)):
+        strategy, training = self._trainer.strategy, split == "train"
+        topology, name = strategy.communicator.topology, f"limit_{split}_batches"
+        if not (limit := getattr(self._trainer, name)):
             return []
         if not self.has(split):
             raise MisconfigurationException(
                 f"There is no {split} data. Pass a loader or a DataModule, or define `{split}_dataloader`."
             )
-        given = self._given.get(split)
-        if given is None:
-            ask = getattr(self._owner(f"{split}_dataloader"), f"{split}_dataloader")
-            given = self._ask_for_training_loader(ask) if training else ask()
+        given, limit = self._ask(split, limit)
         self.loaders[split] = given
         if not training and (given is None or (isinstance(given, (list, tuple, dict)) and not given)):
             return []
-        deal = trainer._use_distributed_sampler
-        sources = [
-            make_source(loader, strategy, deal, training, 0 if self._seeded_alike else strategy.global_rank)
-            for loader in ([given] if training else flatten(given))
-        ]
-        if training and strategy.world_size > 1 and sources[0].dealt and any(map(is_unshuffled, flatten(given))):
+        deal, own_seed = self._run.use_distributed_sampler, 0 if self._seeded_alike else topology.replica
+        loaders = [given] if training else flatten(given)
+        sources = [make_source(loader, strategy, deal, training, own_seed) for loader in loaders]
+        if training and topology.replicas > 1 and sources[0].dealt and any(map(is_unshuffled, flatten(given))):
             if not self._said_unshuffled:
                 notice("The training loader does not shuffle, and accel keeps its order. Lightning would shuffle it.")
             self._said_unshuffled = True
         return [Stream(source, strategy, limit, name, pad=training or strategy.sharded) for source in sources]
 
-    def _ask_for_training_loader(self, ask: Callable[[], Any]) -> Any:
-        """The loader may depend on the epoch and on chance, and a resumed run must still get the same one."""
-        progress, is_reload = self._trainer._progress, "train" in self.loaders
-        if self.origin is None or is_reload:
+    def _ask(self, split: str, limit: float) -> tuple[Any, float]:
+        """The loaders may depend on the epoch and on chance, and a resumed run must still get the same ones."""
+        progress, hook = self._run.progress, f"{split}_dataloader"
+        origin, is_reload = self._origins.get(split), split in self._asked
+        self._asked.add(split)
+
+        def ask() -> Any:
+            return self.given[split] if split in self.given else getattr(self._owner(hook), hook)()
+
+        if origin is None or is_reload:
             with self.drawing_alike() if is_reload else nullcontext():
-                self.origin = {"epoch": progress.epoch, "rng": get_host_state()}
-                return ask()
-        epoch, progress.epoch = progress.epoch, self.origin["epoch"]
+                limits = (origin or {}).get("limits", [limit])[0], limit
+                self._origins[split] = {"epoch": progress.epoch, "rng": get_host_state(), "limits": limits}
+                return ask(), limit
+        first, last = origin.get("limits", (limit, limit))  # A hook may have changed the limit before a reload.
+        origin["limits"] = limit, last if limit == first else limit
+        epoch, progress.epoch = progress.epoch, origin["epoch"]
         try:
-            with PrivateRandomness(self.origin["rng"]):
-                return ask()
+            with PrivateRandomness(origin["rng"]):
+                return ask(), origin["limits"][1]
         finally:
             progress.epoch = epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "data": next((stream.state_dict() for stream in self.built.get("train", ())), None),
+            "validation_data": [stream.state_dict() for stream in self.built.get("val", ())],
+            "loader_origin": self._origins.get("train"),
+            "validation_origin": self._origins.get("val"),
+        }
+
+    def load_origins(self, state: dict[str, Any]) -> None:
+        """The part of the state that is needed before the loaders are built."""
+        origins = {"train": state["loader_origin"], "val": state.get("validation_origin")}
+        self._origins = {split: origin for split, origin in origins.items() if origin}
+
+    def load_state_dict(self, state: dict[str, Any], saved_replicas: int) -> None:
+        progress = self._run.progress
+        for stream, saved in zip(self.built.get("val", ()), state.get("validation_data", ()), strict=False):
+            stream.load_state_dict(saved, progress.epoch, None, saved_replicas)
+        if state["data"]:
+            (stream,) = self.streams("train")
+            position = progress.position if progress.epoch_started and not progress.is_last_batch else None
+            found = stream.load_state_dict(state["data"], progress.epoch, position, saved_replicas)
+            if position is not None:
+                progress.move_to(found, stream.lanes)
 
     def drawing_alike(self) -> AbstractContextManager[Any]:
         """For hooks that may reshuffle the data: ranks that were seeded alike draw what rank 0 draws."""
@@ -111,7 +140,7 @@ class Data:
 
     def transfer(self) -> Callable[[Any, int], Any]:
         """The function that takes a batch and its loader's index, and readies the batch for a step."""
-        strategy, precision = self._trainer.strategy, self._trainer._precision
+        strategy, precision = self._trainer.strategy, self._run.engine.precision
         names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
         before, move, after = (getattr(self._owner(name), name, None) for name in names)
 

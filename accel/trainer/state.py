@@ -1,6 +1,10 @@
 """Where a run stands: plain counters and flags."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from accel.notices import notice
 
 
 @dataclass
@@ -43,3 +47,28 @@ class Progress:
     def restart_epoch(self) -> None:
         self.batch_idx = self.position = 0
         self.epoch_started = self.is_last_batch = self.validation_due = self.epoch_finished = False
+
+    def move_to(self, position: int, lanes: int) -> None:
+        """`lanes` is how far a full round of batches moves the position."""
+        self.position, self.batch_idx = position, math.ceil(position / lanes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(asdict(Progress(**state)))
+        if self.epoch_finished:
+            self.next_epoch()
+
+
+def progress_in_lightning(checkpoint: dict[str, Any]) -> Progress:
+    loop, step = checkpoint.get("loops", {}).get("fit_loop", {}), checkpoint.get("global_step", 0)
+    epochs = loop.get("epoch_progress", {}).get("current", {})
+    batches = loop.get("epoch_loop.batch_progress", {})
+    epoch = epochs.get("processed", checkpoint.get("epoch", 0))
+    if epochs.get("started", epoch) > epoch:
+        if batches.get("is_last_batch"):
+            epoch += 1
+        else:
+            notice(f"Lightning saved this in epoch {epoch} without its place in the data: that epoch restarts.")
+    return Progress(epoch, step, step, batches.get("total", {}).get("processed", step))

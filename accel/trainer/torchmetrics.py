@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel import internals
 from accel.data.batches import map_tensors
 from accel.errors import MisconfigurationException
 from accel.strategies import Strategy
@@ -24,10 +25,9 @@ def metrics_in(module: nn.Module) -> dict[str, Any]:
     if "torchmetrics" not in sys.modules:
         return {}
     found = {}
-    for name, child in module._modules.items():  # Not `named_children`, under which a collection copies its state.
-        if child is not None:
-            found.update({name: child} if is_metric(child) else {})
-            found.update({f"{name}.{inner}": metric for inner, metric in metrics_in(child).items()})
+    for name, child in internals.child_modules(module).items():  # Under `named_children` a collection copies its state.
+        found.update({name: child} if is_metric(child) else {})
+        found.update({f"{name}.{inner}": metric for inner, metric in metrics_in(child).items()})
     return found
 
 

@@ -3,50 +3,36 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
 from datetime import timedelta
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from accel.accelerators import Accelerator
-from accel.callbacks import Callback, Checkpoint
+from accel.callbacks import Callback
 from accel.checkpoint.atomic import local_path
+from accel.engine.core import EngineCore
 from accel.engine.optimizers import check_clipping
-from accel.engine.plan import make_plan
-from accel.engine.precision import Precision
 from accel.errors import MisconfigurationException
 from accel.loggers import Logger
-from accel.notices import Change, notice, warn
+from accel.notices import notice, safe_print, warn
 from accel.profilers import Profiler, resolve_profiler
 from accel.strategies import Strategy
 from accel.trainer import arguments as check
-from accel.trainer.calls import Hooks
 from accel.trainer.datamodule import DataModule
-from accel.trainer.metrics import Metrics
 from accel.trainer.module import Module
 from accel.trainer.optimizer_config import LRSchedulerConfig
-from accel.trainer.properties import TrainerView
-from accel.trainer.state import Progress, TrainerState
-
-if TYPE_CHECKING:
-    from accel.trainer.fit import FitLoop
-    from accel.trainer.splits import Data
+from accel.trainer.properties import TrainerProperties
+from accel.trainer.run_state import RunState
+from accel.trainer.state import TrainerState
 
 Location = str | os.PathLike[str] | None
 _DEFAULT_EPOCHS = 1000
 
 
-class Trainer(TrainerView):
+class Trainer(TrainerProperties):
     """Runs a Module on whatever hardware there is. docs/trainer.md describes each argument."""
-
-    _data: "Data"
-    _hooks: Hooks
-    _fit: "FitLoop"
-    _precision: Precision
 
     def __init__(
         self,
@@ -95,8 +81,10 @@ class Trainer(TrainerView):
     ) -> None:
         if lacking:
             check.refuse_unknown(lacking, inspect.signature(Trainer).parameters)
-        self.plan = make_plan(accelerator, devices, strategy, precision, num_nodes, compile)
-        self.accelerator, self.strategy = self.plan._accelerator, self.plan._strategy
+        engine = EngineCore(
+            accelerator, devices, strategy, precision, num_nodes, compile, fused_optimizers, sync_batchnorm
+        )
+        self.accelerator, self.strategy = engine.accelerator, engine.strategy
 
         self.max_epochs, self.min_epochs = (
             check.whole("max_epochs", max_epochs, -1),
@@ -136,27 +124,29 @@ class Trainer(TrainerView):
             enable_progress_bar=enable_progress_bar,
             enable_model_summary=enable_model_summary,
         )
-        self._profiler = resolve_profiler(profiler)
-        self.profiler = self._profiler or Profiler()
+        chosen_profiler = resolve_profiler(profiler)
+        self.profiler = chosen_profiler or Profiler()
         check.set_determinism(deterministic, benchmark)
-        self._inference_mode, self._use_distributed_sampler = inference_mode, use_distributed_sampler
-        self._detect_anomaly, self._sync_batchnorm = detect_anomaly, sync_batchnorm
-        self._fused_optimizers, self._migrate, self._has_time_limit = fused_optimizers, migrate, max_time is not None
+        self._has_time_limit = max_time is not None
 
         self.state = TrainerState()
         self.should_stop = False
-        self.ckpt_path: str | None = None
         self.datamodule: DataModule | None = None
         self.optimizers: list[Optimizer] = []
         self.lr_scheduler_configs: list[LRSchedulerConfig] = []
-        self._module: Module | None = None
-        self._progress = Progress()
-        self._metrics = Metrics(self)
-        self._compiler: Callable[[Any], Any] | None = None
-        self._evaluation_steps: dict[str, int] = {}
-        self._synchronized_layers: list[torch.nn.Module] = []
-        self._announced = self._is_logging_step = False
-        self._epoch_is_whole = True
+        self._ckpt_path: str | None = None
+        self.run_state = RunState(
+            self, engine, chosen_profiler, inference_mode, use_distributed_sampler, detect_anomaly, migrate
+        )
+
+    @property
+    def ckpt_path(self) -> str | None:
+        """The checkpoint that the latest run loaded. One that is set here serves every run that is given none."""
+        return self.run_state.loaded_from or self._ckpt_path
+
+    @ckpt_path.setter
+    def ckpt_path(self, path: Location) -> None:
+        self._ckpt_path, self.run_state.loaded_from = None if path is None else os.fspath(path), None
 
     def _limit_to(self, batches: int) -> None:
         self.limit_train_batches = self.limit_val_batches = batches
@@ -174,13 +164,13 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> None:
         """Train. `ckpt_path` resumes a run: a path, or "last" for the newest checkpoint if there is one."""
-        self._attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
+        self.run_state.attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
         if self.max_epochs is None:
             self.max_epochs = -1 if self.max_steps != -1 or self._has_time_limit else _DEFAULT_EPOCHS
             if self.max_epochs == _DEFAULT_EPOCHS:
                 warn(f"No max_epochs, max_steps or max_time is set, so `fit` stops after {_DEFAULT_EPOCHS} epochs.")
         self.should_stop = False
-        self._progress.restart_epoch()  # An earlier `fit` may have failed in the middle of one.
+        self.run_state.progress.restart_epoch()  # An earlier `fit` may have failed in the middle of one.
         self._run(ckpt_path, weights_only)
 
     def validate(
@@ -193,7 +183,7 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """One validation epoch. Returns each loader's metrics."""
-        self._attach("validate", model, datamodule, val=dataloaders)
+        self.run_state.attach("validate", model, datamodule, val=dataloaders)
         return self._shown(self._run(self._weights_for(model, ckpt_path), weights_only), verbose)
 
     def test(
@@ -206,7 +196,7 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """One test epoch. Returns each loader's metrics."""
-        self._attach("test", model, datamodule, test=dataloaders)
+        self.run_state.attach("test", model, datamodule, test=dataloaders)
         return self._shown(self._run(self._weights_for(model, ckpt_path), weights_only), verbose)
 
     def predict(
@@ -219,7 +209,7 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Each batch's prediction, on the CPU and in the loader's order; with several loaders, a list for each."""
-        self._attach("predict", model, datamodule, predict=dataloaders)
+        self.run_state.attach("predict", model, datamodule, predict=dataloaders)
         return self._run(self._weights_for(model, ckpt_path), weights_only, return_predictions is not False)
 
     def save_checkpoint(
@@ -228,67 +218,25 @@ class Trainer(TrainerView):
         """Write a checkpoint atomically. Call it on every rank."""
         if storage_options is not None:
             raise MisconfigurationException("save_checkpoint has no `storage_options`. Save locally, then upload.")
-        if self._module is None:
+        if not self.run_state.has_module:
             raise MisconfigurationException("There is no model to save before fit, validate, test or predict.")
-        from accel.trainer.checkpointing import save
+        from accel.trainer.saving import save
 
-        save(self, filepath, bool(weights_only))
+        save(self.run_state, filepath, bool(weights_only))
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print once on each node."""
         if self.local_rank == 0:
-            print(*args, **kwargs)
+            safe_print(*args, **kwargs)
 
     def _run(self, ckpt_path: Location, weights_only: bool | None, keep_predictions: bool = True) -> Any:
         from accel.trainer.run import run  # The loops load with the first run, which keeps the Trainer's import short.
 
-        return run(self, ckpt_path, weights_only, keep_predictions)
-
-    def _attach(self, fn: str, model: Any, datamodule: DataModule | None, **loaders: Any) -> None:
-        from accel.trainer.splits import Data
-
-        first = next(iter(loaders))
-        if isinstance(loaders[first], DataModule):
-            datamodule, loaders[first] = loaders[first], None
-        if datamodule is not None and not isinstance(datamodule, DataModule):
-            raise MisconfigurationException(f"datamodule takes an accel DataModule, not a {type(datamodule).__name__}.")
-        if any(loader is not None for loader in loaders.values()):
-            if datamodule is not None:
-                raise MisconfigurationException(f"`{fn}` got both loaders and a datamodule. Pass one of them.")
-        elif datamodule is None:
-            datamodule = self.datamodule
-        earlier = self._data if fn != "fit" and self._module is not None and model in (None, self._module) else None
-        if model is not None or self._module is None:
-            self._take_model(fn, model)
-        module = self.lightning_module
-        self.strategy.lightning_module = module
-        module.trainer, self.datamodule, self.state.fn = self, datamodule, fn
-        if datamodule is not None:
-            datamodule.trainer = self
-        self._data = Data(self, loaders, earlier)
-        check.check_module(self, module, fn)
-        if own := check.listed("configure_callbacks", module.configure_callbacks(), Callback):
-            replaced = tuple(
-                {base for callback in own for base in type(callback).__mro__} - {Callback, Checkpoint, object}
-            )
-            self.callbacks = check.in_order([c for c in self.callbacks if type(c) not in replaced] + own)
-        self._hooks = Hooks(self, module)
-        self._metrics.clear()
-
-    def _take_model(self, fn: str, model: Any) -> None:
-        backend = self.plan.compile_backend
-        self._compiler = partial(torch.compile, backend=backend) if backend else None
-        if isinstance(getattr(model, "_orig_mod", None), Module):  # What torch.compile(module) returns.
-            model, self._compiler = model._orig_mod, model.dynamo_ctx
-        if not isinstance(model, Module):
-            raise TypeError(
-                f"`{fn}` needs a subclass of accel.Module, not a {type(model).__name__}. For Lightning code, "
-                "`import accel as L`."
-            )
-        self._module = model
+        return run(self.run_state, self._ckpt_path if ckpt_path is None else ckpt_path, weights_only, keep_predictions)
 
     def _weights_for(self, model: Module | None, ckpt_path: Location) -> Location:
-        if model is None and ckpt_path is None and getattr(self.checkpoint_callback, "best_model_path", None):
+        given = model is not None or ckpt_path is not None or self._ckpt_path is not None
+        if not given and getattr(self.checkpoint_callback, "best_model_path", None):
             notice(
                 f"`{self.state.fn}` got no model, so it uses the best checkpoint. Pass the model to keep its weights."
             )
@@ -298,17 +246,5 @@ class Trainer(TrainerView):
     def _shown(self, results: list[dict[str, float]], verbose: bool) -> list[dict[str, float]]:
         values = {name: value for result in results for name, value in result.items()}
         for name, value in values.items() if verbose and self.is_global_zero else ():
-            print(f"{name:<{max(map(len, values))}}  {value:.6g}")
+            safe_print(f"{name:<{max(map(len, values))}}  {value:.6g}")
         return results
-
-    def _announce(self, change: Change) -> None:
-        if change not in self.plan.changes:
-            self.plan = replace(self.plan, changes=(*self.plan.changes, change))
-            notice(f"  {change}")
-
-    def _log_metrics(self, values: dict[str, Any]) -> None:
-        self._metrics.record(values)
-
-    def _save_logs(self) -> None:
-        for logger in self.loggers if self.is_global_zero else ():
-            logger.save()

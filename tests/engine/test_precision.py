@@ -70,16 +70,6 @@ def test_a_layer_first_run_without_gradients_still_gets_them(without_gradients):
     assert torch.equal(layer.weight.grad, reference.weight.grad)
 
 
-@pytest.mark.parametrize("change", [lambda w: w.detach().zero_(), lambda w: w.data.zero_()])
-@pytest.mark.parametrize("own_block", [False, True])
-def test_a_weight_changed_inside_the_forward_pass_is_used(change, own_block):
-    layer, x, mixed = nn.Linear(4, 4, bias=False), torch.randn(3, 4), precision("bf16-mixed")
-    with mixed.forward_context(), torch.autocast("cpu", torch.bfloat16) if own_block else mixed.forward_context():
-        assert layer(x).any()
-        change(layer.weight)
-        assert not layer(x).any()
-
-
 @pytest.mark.parametrize("name", ["bf16-mixed", "bf16-true"])
 def test_nested_contexts_leave_nothing_behind_after_an_error(name):
     numbers = precision(name)

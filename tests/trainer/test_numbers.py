@@ -175,7 +175,7 @@ def plain_gan(batches, dtype=None):
     for batch in batches:
         losses = model.losses(batch)
         for optimizer, part in parts:
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            with torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=torch.__version__ >= "2.10"):
                 loss = next(losses)
             optimizer.zero_grad()
             scaler.scale(loss).backward()

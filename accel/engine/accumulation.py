@@ -1,0 +1,117 @@
+"""Gradient accumulation: an optimizer step gets the gradient of one big batch, however batches and ranks split it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel.engine import held_gradients
+from accel.engine.step import Step
+from accel.errors import MisconfigurationException
+from accel.strategies.base import scale_gradients
+
+_NO_SKIPPING = (
+    "training_step returned None, but {} every rank must run the backward pass. To skip a batch, return "
+    "{{'loss': loss, 'weight': 0}}."
+)
+
+
+class Window:
+    """The batches of one optimizer step.
+
+    A loss of weight w goes backward as loss * w / (unit * size), where `unit` is a usual weight, so that gradients keep
+    their usual range. The last pass multiplies them by unit * size / (the total weight on all replicas). All ranks use
+    one unit, because a backward pass may send gradients from one rank's loss through another's graph.
+    """
+
+    def __init__(self, step: Step, dtype: torch.dtype) -> None:
+        self._step, self._strategy = step, step.strategy
+        self._overflows_easily = dtype == torch.float16
+        self.size = 1
+        self.batches = 0
+        """The batches so far; 0 between windows."""
+        self.batches_in_last = 0
+        """The batches in the open window, or else in the one that closed last."""
+        self.weight = 0.0
+        """This replica's."""
+        self.total_weight = 0.0
+        """That of all replicas, known once the window has closed."""
+        self.flag_sums: list[float] | None = None
+        """The sums over the ranks of the flags that were sent with the weights."""
+        self._unit = self._last_unit = 0.0
+
+    def add_batch(self, size: int, is_last: bool) -> tuple[bool, bool]:
+        """Count a batch. Returns whether it opens a window, which then has this size, and whether it closes one."""
+        opens = not self.batches
+        self.size = size if opens else self.size
+        closes = is_last or self.batches + 1 >= self.size
+        self.batches_in_last = self.batches + 1
+        self.batches = 0 if closes else self.batches_in_last
+        return opens, closes
+
+    def reset(self) -> None:
+        """The gradients have been cleared."""
+        self._unit = self.weight = 0.0
+
+    def backward(
+        self, loss: Tensor | None, weight: float, parameters: list[Tensor], closes: bool, flags: tuple[float, ...]
+    ) -> None:
+        if loss is None and self._strategy.sharded:
+            raise MisconfigurationException(_NO_SKIPPING.format("under FSDP"))
+        self.weight += weight
+        if self._step.topology.world_size == 1:
+            self.total_weight, usual = self.weight, weight
+        elif closes or self._must_agree():
+            usual = self._exchange(weight, loss is None, flags)
+        else:
+            usual = self._last_unit
+        if usual > self._unit:
+            if self._unit:
+                scale_gradients(self._strategy.accumulating_parameters(parameters), self._unit / usual)
+            self._unit = usual
+        if loss is not None and (divisor := self.size * self._unit / weight if weight else torch.inf) != 1:
+            loss = loss / divisor
+        factor = self.size * self._unit / (self.total_weight or torch.inf) if closes else None
+        self._step.backward(loss, parameters, weight > 0, factor)
+
+    def _must_agree(self) -> bool:
+        """Inside a window the last unit will do, unless there is none or a far larger weight could overflow."""
+        # A rank that skipped a pass with collectives in it would leave the others waiting.
+        must_not_skip = self._strategy.communicates_in_backward and not self._strategy.sharded
+        return not self._last_unit or self._overflows_easily or must_not_skip
+
+    def _exchange(self, weight: float, skips: bool, flags: tuple[float, ...]) -> float:
+        """The one exchange of a step. Returns the mean of the ranks' weights, in which the large ones count most."""
+        topology = self._step.topology
+        total, weights, squares, skipping, *self.flag_sums = self._strategy.communicator.sum(
+            "a training step", self.weight, weight, weight**2, skips, *flags
+        )
+        if self._strategy.communicates_in_backward and 0 < skipping < topology.world_size:
+            raise MisconfigurationException(_NO_SKIPPING.format("with sync_batchnorm or sync_grads"))
+        self.total_weight = total * topology.replicas / topology.world_size
+        self._last_unit = max(self._unit, squares / weights if weights else 0.0) or self._last_unit
+        return self._last_unit if weights else 0.0
+
+    def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
+        """All ranks call this together."""
+        window = None
+        if self.batches:
+            held_gradients.shrink(self._strategy, parameters)
+            gradients = held_gradients.of(self._strategy, parameters)
+            window = {"unit": self._unit, "weight": self.weight, "size": self.size, "gradients": gradients}
+        return {"window": window, "batches_in_window": self.batches, "last_unit": self._last_unit}
+
+    def load_state_dict(
+        self, own: dict[str, Any], shares: list[dict[str, Any]], parameters: list[Tensor], size: int | None
+    ) -> None:
+        """`shares` are the saved ranks whose sums this rank takes over. Without `size`, the window keeps its own."""
+        self._last_unit = own.get("last_unit", 0.0)
+        if own["window"] is None:
+            return
+        windows = [share["window"] for share in shares]
+        self.batches, self.size = own["batches_in_window"], size or own["window"]["size"]
+        self._unit = max(window["unit"] for window in (own["window"], *windows))
+        self.weight = sum(window["weight"] for window in windows)
+        for window in windows if self._unit else ():
+            scale = window["unit"] * window["size"] / (self._unit * self.size)
+            held_gradients.add(self._strategy, parameters, window["gradients"], scale)

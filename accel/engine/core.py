@@ -1,0 +1,104 @@
+"""The part of the Engine on which the Trainer's loops run too: the Plan, carried out on this rank's device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel.accelerators import Accelerator
+from accel.checkpoint.weights import gathered
+from accel.data.batches import map_tensors
+from accel.engine import fusion
+from accel.engine.generators import Generators
+from accel.engine.plan import make_plan
+from accel.engine.precision import Precision, parse_precision
+from accel.engine.scaler import LossScaler
+from accel.engine.step import Step
+from accel.notices import Change, notice
+from accel.strategies import Strategy
+
+
+class EngineCore:
+    precision: Precision
+    step: Step
+
+    def __init__(
+        self,
+        accelerator: str | Accelerator,
+        devices: Any,
+        strategy: str | Strategy,
+        precision: str | int | None,
+        num_nodes: int,
+        compile: bool,
+        fused_optimizers: bool,
+        sync_batchnorm: bool,
+    ) -> None:
+        self.plan, self.strategy = make_plan(accelerator, devices, strategy, precision, num_nodes, compile)
+        self.accelerator = self.strategy.accelerator
+        self.generators = Generators(self.strategy)
+        self._may_use_tf32 = parse_precision(precision) == "auto"
+        self._fused_optimizers, self._sync_batchnorm = fused_optimizers, sync_batchnorm
+        self._announced = False
+
+    def start(self) -> None:
+        """Start the other ranks if nobody has, and set up this rank's device."""
+        self.strategy.setup_environment()
+        if not self._announced:
+            self._announced = True
+            notice(str(self.plan))
+        device = self.strategy.root_device
+        if self._may_use_tf32 and self.accelerator.enable_tf32(device):
+            self.announce(Change("matmul", "float32", "TF32", "precision='auto', and this card has it"))
+        self.precision = Precision(self.plan.precision, self.accelerator, device, self.announce)
+
+    def start_training(self) -> Step:
+        device = self.strategy.root_device
+        scaler = LossScaler(self.accelerator.grad_scaler(device)) if self.plan.loss_scaling else None
+        self.step = Step(self.strategy, scaler)
+        return self.step
+
+    def announce(self, change: Change) -> None:
+        """Add to the Plan a change that depends on the model."""
+        if change not in self.plan.changes:
+            self.plan = replace(self.plan, changes=(*self.plan.changes, change))
+            notice(f"  {change}")
+
+    @property
+    def compiler(self) -> Callable[[Any], Any] | None:
+        backend = self.plan.compile_backend
+        return partial(torch.compile, backend=backend) if backend else None
+
+    def synchronize_batchnorm(self, module: nn.Module) -> list[nn.Module]:
+        """The layers that now take their statistics over all ranks, each through a `forward` attribute."""
+        if not self._sync_batchnorm or self.strategy.world_size == 1:
+            return []
+        from accel.strategies.batchnorm import synchronize_batchnorm
+
+        return synchronize_batchnorm(module, self.strategy)
+
+    def fuse(self, optimizer: Optimizer, schedulers: list[Any]) -> Optimizer:
+        """The optimizer to step in place of this one."""
+        if not self._fused_optimizers:
+            return optimizer
+        optimizer, change = fusion.fuse(optimizer, schedulers, self.accelerator, self.strategy.root_device)
+        if change:
+            self.announce(change)
+        return optimizer
+
+    def ready_to_write(self, state: Any) -> Any:
+        """Sharded tensors as the strategy saves them: as they are, or whole on rank 0. All ranks call this together."""
+        strategy = self.strategy
+        whole = strategy.sharded and strategy.state_dict_type != "sharded"
+        return gathered(state, keep=strategy.is_global_zero) if whole else state
+
+
+def over_tensors(data: Any, device: torch.device, collective: Callable[[Tensor], Tensor]) -> Any:
+    """Apply a collective to each tensor, number and array in `data`."""
+    tensors = apply_to_collection(data, (int, float, np.ndarray, np.generic), torch.as_tensor, device=device)
+    return map_tensors(tensors, collective)

@@ -1,0 +1,359 @@
+"""The Engine: accel for a training loop of your own."""
+
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accel import internals
+from accel.accelerators import Accelerator
+from accel.checkpoint.loading import with_shards
+from accel.distributed.signals import Signals, catch_signals
+from accel.engine import saving
+from accel.engine.core import EngineCore, over_tensors
+from accel.engine.loader import PreparedLoader
+from accel.engine.memory import explain_out_of_memory
+from accel.engine.optimizers import WrappedOptimizer, unwrapped
+from accel.engine.own_loop import OwnLoop
+from accel.engine.plan import Plan
+from accel.engine.wrapped_module import WrappedModule, unwrapped_module
+from accel.errors import MisconfigurationException
+from accel.notices import safe_print
+from accel.randomness import seed_everything
+from accel.strategies import Strategy
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+
+class Engine:
+    """Puts models, optimizers and loaders on whatever hardware there is. docs/engine.md describes each method."""
+
+    seed_everything = staticmethod(seed_everything)
+
+    def __init__(
+        self,
+        *,
+        accelerator: str | Accelerator = "auto",
+        strategy: str | Strategy = "auto",
+        devices: list[int] | str | int = "auto",
+        num_nodes: int = 1,
+        precision: str | int | None = None,
+        compile: bool = False,
+        fused_optimizers: bool = True,
+        sync_batchnorm: bool = False,
+        callbacks: Any = None,
+        loggers: Any = None,
+        plugins: None = None,
+    ) -> None:
+        if plugins:
+            raise MisconfigurationException("The Engine has no `plugins`. Use `precision`, or subclass a strategy.")
+        options = (precision, num_nodes, compile, fused_optimizers, sync_batchnorm)
+        self._core = EngineCore(accelerator, devices, strategy, *options)
+        self._callbacks, self.loggers = _listed(callbacks), _listed(loggers)
+        self._loop: OwnLoop | None = None
+        self._signals: Signals | None = None
+        self._cleanup = ExitStack()
+        if type(self).run is not Engine.run:
+            vars(self)["run"] = partial(self._run_launched, self.run)
+
+    # The hardware.
+
+    @property
+    def plan(self) -> Plan:
+        return self._core.plan
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return self._core.accelerator
+
+    @property
+    def strategy(self) -> Strategy:
+        return self._core.strategy
+
+    @property
+    def device(self) -> torch.device:
+        return self.strategy.root_device
+
+    @property
+    def global_rank(self) -> int:
+        return self.strategy.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.strategy.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.strategy.node_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.strategy.world_size
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.strategy.is_global_zero
+
+    @property
+    def is_padding_batch(self) -> bool:
+        """Whether this rank has run out of batches and got a padding batch, whose loss counts for nothing."""
+        return self.strategy.is_padding
+
+    # Starting and stopping.
+
+    def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Start the other ranks. With a `function`, return its result for the Engine and these arguments."""
+        if function is None:
+            self._start()
+            return None
+        if not callable(function):
+            raise TypeError(f"launch takes a function, not {function!r}. Write launch(train), not launch(train()).")
+        return self._run_launched(function, self, *args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """A subclass may put its loop here. Calling it launches first."""
+        raise NotImplementedError(f"{type(self).__name__} does not define `run`. Call `launch`, then write the loop.")
+
+    def _run_launched(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        loop = self._start()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            explain_out_of_memory(error, self.strategy, self.plan.precision, loop.updates)
+            self.strategy.on_exception(error)
+            raise
+        finally:
+            self._cleanup.close()
+            self._signals = None
+            _save_logs(self.loggers, self.is_global_zero)
+
+    def _start(self) -> OwnLoop:
+        if self._loop is None:
+            self._core.start()
+            self._loop = OwnLoop(self._core, partial(self.call, "on_after_optimizer_step", strategy=self.strategy))
+            for logger in self.loggers:
+                if hasattr(logger, "agree_on_version"):
+                    logger.agree_on_version(partial(self.strategy.communicator.broadcast, "the log's folder"))
+            weakref.finalize(self, _save_logs, self.loggers, self.is_global_zero)
+        return self._loop
+
+    def _launched(self) -> OwnLoop:
+        if self._loop is None and self.world_size > 1:
+            raise MisconfigurationException("On several devices, call the Engine's `launch` before its other methods.")
+        return self._loop or self._start()
+
+    def stop_requested(self) -> int:
+        """The number of a SIGTERM, SIGUSR1 or SIGINT that has reached any rank, or 0. Call it on all, once a step.
+
+        From the first call on, those signals no longer end the process: the loop is to save and leave.
+        """
+        self._launched()
+        if self._signals is None:
+            self._signals = self._cleanup.enter_context(catch_signals())
+        communicator, own = self.strategy.communicator, self._signals.received
+        return max(communicator.gather("a signal", own)) if communicator.any("stop_requested", own > 0) else 0
+
+    # Setting up.
+
+    def setup(
+        self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
+    ) -> Any:
+        """The prepared module; with optimizers, a tuple of it, them, and the scheduler if one is given."""
+        loop = self._launched()
+        prepared = loop.add_module(module, move_to_device)
+        schedulers = [] if scheduler is None else [scheduler]
+        wrapped = [loop.add_optimizer(optimizer, schedulers) for optimizer in optimizers]
+        self.call("on_after_setup", fabric=self, module=prepared)
+        return (prepared, *wrapped, *schedulers) if optimizers else prepared
+
+    def setup_module(self, module: nn.Module, move_to_device: bool = True) -> WrappedModule:
+        return self._launched().add_module(module, move_to_device)
+
+    def setup_optimizers(self, *optimizers: Optimizer) -> Any:
+        """The prepared optimizer, or a tuple of several. Their modules must have been set up."""
+        if not optimizers:
+            raise MisconfigurationException("setup_optimizers needs at least one optimizer.")
+        wrapped: list[WrappedOptimizer] = [self._launched().add_optimizer(optimizer, []) for optimizer in optimizers]
+        return wrapped[0] if len(wrapped) == 1 else tuple(wrapped)
+
+    def setup_dataloaders(
+        self, *dataloaders: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
+    ) -> Any:
+        """The prepared loader, or a list of several. Batches are dealt to the ranks in turn, as by a Trainer."""
+        if not dataloaders:
+            raise MisconfigurationException("setup_dataloaders needs at least one loader.")
+        add = self._launched().add_loader
+        prepared: list[PreparedLoader] = [add(each, use_distributed_sampler, move_to_device) for each in dataloaders]
+        return prepared[0] if len(prepared) == 1 else prepared
+
+    @contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers built in this block get the precision's dtype and the device. They are initialised in any case."""
+        self._launched()
+        on_device = not self.strategy.sharded and self.device != torch.get_default_device()
+        with self._core.precision.init_context(), self.device if on_device else nullcontext():
+            yield
+
+    def to_device(self, obj: T) -> T:
+        """Move a module in place, or the tensors in a batch."""
+        self._launched()
+        if isinstance(obj, nn.Module):
+            self.accelerator.move_module(obj, self.device)
+            return obj
+        return self.strategy.batch_to_device(obj)
+
+    # The step.
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The precision of a prepared module's forward pass, for other code."""
+        self._launched()
+        return self._core.precision.forward_context()
+
+    def backward(self, tensor: Tensor, *args: Any, weight: Any = None, model: Any = None, **kwargs: Any) -> None:
+        """Add the gradient of the ranks' mean loss, in which each counts by `weight`: by default, its batch's size."""
+        self._launched().backward(tensor, weight, args, kwargs)
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
+        """Backward passes in this block send no gradients. The next one outside it sends their sum."""
+        if not isinstance(internals.uncompiled(module)[0], WrappedModule):
+            raise TypeError("no_backward_sync takes the module that `setup` returned.")
+        return self._launched().holding_gradients(enabled)
+
+    def clip_gradients(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        clip_val: float | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor | None:
+        """Clip the optimizer's unscaled gradients by value or by norm. The latter returns the norm that they had."""
+        step, module, optimizer = self._launched().step, unwrapped_module(module), unwrapped(optimizer)
+        if clip_val is not None and max_norm is None:
+            return step.clip(module, optimizer, "value", clip_val)
+        if clip_val is not None or max_norm is None:
+            raise MisconfigurationException("clip_gradients takes either `clip_val` or `max_norm`.")
+        # An overflow is how a loss scaler finds its scale, and it skips that step.
+        strict = error_if_nonfinite and not step.scaler
+        return step.clip(module, optimizer, "norm", max_norm, norm_type=norm_type, error_if_nonfinite=strict)
+
+    # Checkpoints.
+
+    def save(self, path: Location, state: Mapping[str, Any], filter: saving.Filters | None = None) -> None:
+        """Write modules, optimizers, loaders and other values, with the random generators. Call it on every rank."""
+        loop = self._launched()
+        _save_logs(self.loggers, self.is_global_zero)
+        loop.prepare_to_save()
+        checkpoint = saving.pack(state, filter or {}, loop.step, self._core.generators, loop.has_unused_gradients)
+        self.strategy.save_checkpoint(self._core.ready_to_write(checkpoint), path)
+
+    def load(
+        self,
+        path: Location,
+        state: dict[str, Any] | None = None,
+        strict: bool = True,
+        *,
+        weights_only: bool | None = None,
+    ) -> dict[str, Any]:
+        """Restore the objects in `state`, and replace its other values. Returns what else the file holds."""
+        loop = self._launched()
+        live = {str(index): parameter for index, parameter in enumerate(loop.step.parameters())}
+        checkpoint = with_shards(self.strategy.load_checkpoint(path, weights_only), path, live)
+        if saving.unpack(checkpoint, {} if state is None else state, strict, loop.step, self._core.generators, path):
+            loop.note_gradients()
+        return {key: value for key, value in checkpoint.items() if not str(key).startswith("accel_")}
+
+    # Between ranks.
+
+    def barrier(self, name: str | None = None) -> None:
+        self._launched()
+        self.strategy.barrier(name)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        self._launched()
+        return self.strategy.broadcast(obj, src)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged."""
+        return self._over_tensors(data, lambda tensor: self.strategy.all_gather(tensor, group, sync_grads))
+
+    def all_cat(self, data: Any, sync_grads: bool = False) -> Any:
+        """Join each tensor in `data` over the ranks along its first dimension, whose length may differ."""
+        return self._over_tensors(data, lambda tensor: self.strategy.all_cat(tensor, sync_grads))
+
+    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """The "mean", "sum", "min" or "max" of each tensor in `data` over the ranks. Tensors are changed in place."""
+
+        def reduce(tensor: Tensor) -> Tensor:
+            result = self.strategy.reduce(tensor, group, reduce_op)
+            if result is not tensor and result.dtype == tensor.dtype and not tensor.requires_grad:
+                return tensor.copy_(result)
+            return result
+
+        return self._over_tensors(data, reduce)
+
+    def _over_tensors(self, data: Any, collective: Callable[[Tensor], Tensor]) -> Any:
+        self._launched()
+        return over_tensors(data, self.device, collective)
+
+    @contextmanager
+    def rank_zero_first(self, local: bool = False) -> Iterator[None]:
+        """Rank 0, or with `local` each node's first rank, runs the block before the others do."""
+        is_first = (self.local_rank if local else self.global_rank) == 0
+        if not is_first:
+            self.barrier()
+        yield
+        if is_first:
+            self.barrier()
+
+    # Output and callbacks.
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print once on each node."""
+        if self.local_rank == 0:
+            safe_print(*args, **kwargs)
+
+    @property
+    def logger(self) -> Any:
+        return self.loggers[0] if self.loggers else None
+
+    def log(self, name: str, value: Any, step: int | None = None) -> None:
+        self.log_dict({name: value}, step)
+
+    def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Give rank 0's values to the loggers. To log a mean over the ranks, call `all_reduce` first."""
+        if large := [name for name, value in metrics.items() if isinstance(value, Tensor) and value.numel() != 1]:
+            raise MisconfigurationException(f"{large[0]!r} is a tensor of several numbers. Log its mean or its parts.")
+        if self.loggers and self.is_global_zero:
+            values = {name: value.item() if isinstance(value, Tensor) else value for name, value in metrics.items()}
+            for logger in self.loggers:
+                logger.log_metrics(values, step)
+
+    def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
+        """Call the method of this name on each callback that has one, with those keyword arguments that it takes."""
+        for callback in self._callbacks:
+            if callable(method := getattr(callback, hook_name, None)):
+                taken = inspect.signature(method).parameters
+                takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+                method(*args, **{name: value for name, value in kwargs.items() if takes_all or name in taken})
+
+
+Fabric = Engine
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+
+
+def _save_logs(loggers: list[Any], is_global_zero: bool) -> None:
+    for logger in loggers if is_global_zero else ():
+        logger.save()

@@ -1,0 +1,162 @@
+"""What the Engine keeps track of while the user's own loop runs: its models, optimizers, batch and gradients."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from accel import internals
+from accel.data.loaders import make_source
+from accel.data.stream import Stream
+from accel.engine.core import EngineCore
+from accel.engine.loader import PreparedLoader
+from accel.engine.optimizers import Closure, WrappedOptimizer
+from accel.engine.step import checked_weight
+from accel.engine.wrapped_module import WrappedModule
+from accel.errors import MisconfigurationException
+from accel.strategies.base import parameters_of
+
+
+class OwnLoop:
+    def __init__(self, core: EngineCore, after_update: Callable[..., None]) -> None:
+        self._core, self._strategy, self._after_update = core, core.strategy, after_update
+        self.step = core.start_training()
+        self.step.local.active = True
+        self.backward_passes = self.updates = 0
+        self._batch_weight, self._syncs = 1.0, True
+        self._passes_at_update: dict[int, int] = {}
+        """For each optimizer, how many backward passes there had been when it last stepped."""
+        self._replacements = WeakIdKeyDictionary()
+        """The parameter that sharding or a move put in the place of each one that an optimizer may still hold."""
+
+    # Setting up.
+
+    def add_module(self, module: nn.Module, move_to_device: bool) -> WrappedModule:
+        core, strategy = self._core, self._strategy
+        module, compiler = internals.uncompiled(module)
+        compiler = compiler or core.compiler
+        if isinstance(module, WrappedModule) or module in self.step.modules:
+            raise MisconfigurationException("This module has been set up already. Use the one that `setup` returned.")
+        before = dict(module.named_parameters())
+        core.precision.convert_module(module)
+        if move_to_device:
+            strategy.setup_module(module)
+        elif strategy.world_size > 1 or strategy.sharded:
+            if any(parameter.device != strategy.root_device for parameter in module.parameters()):
+                raise MisconfigurationException("On several ranks a module must be on its rank's device. Let it move.")
+            strategy.setup_module(module)
+        after = dict(module.named_parameters(remove_duplicate=False))
+        self._replacements.update({old: after[name] for name, old in before.items() if after[name] is not old})
+        core.synchronize_batchnorm(module)
+        self.step.modules.append(module)
+        self.step.watch_parameters()
+
+        def prepare(method: Any, owner: nn.Module) -> Any:
+            return strategy.wrap_step(compiler(method) if compiler else method, owner)
+
+        device = strategy.root_device if move_to_device else next(module.parameters(), torch.empty(0)).device
+        return WrappedModule(module, device, core.precision, prepare)
+
+    def add_optimizer(self, optimizer: Optimizer, schedulers: list[Any]) -> WrappedOptimizer:
+        if type(optimizer) is WrappedOptimizer or optimizer in self.step.optimizers:
+            raise MisconfigurationException("This optimizer has been set up already. Use the one that was returned.")
+        self._follow_replacements(optimizer)
+        optimizer = self._core.fuse(optimizer, schedulers)
+        self.step.set_optimizers([*self.step.optimizers, optimizer])
+        return WrappedOptimizer(optimizer, self._update)
+
+    def _follow_replacements(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                if (new := self._replacements.get(old)) is not None:
+                    if optimizer.state.pop(old, None):
+                        raise MisconfigurationException(
+                            f"This {type(optimizer).__name__} has state for weights that have just been moved or "
+                            "sharded. Call setup_module first, then build the optimizer and call setup_optimizers."
+                        )
+                    group["params"][index] = new
+
+    def add_loader(self, loader: Any, deals: bool, move_to_device: bool) -> PreparedLoader:
+        if isinstance(loader, PreparedLoader):
+            raise MisconfigurationException("This loader has been set up already. Use the one that was returned.")
+        strategy = self._strategy
+        seeded_alike = strategy.communicator.all_equal("comparing seeds", torch.initial_seed())
+        own_seed = 0 if seeded_alike else self.step.topology.replica
+
+        def open_stream() -> Stream:
+            return Stream(make_source(loader, strategy, deals, True, own_seed), strategy, 1.0, "", pad=True)
+
+        return PreparedLoader(loader, open_stream, strategy, self, move_to_device)
+
+    # What the loaders ask and tell.
+
+    def is_training(self) -> bool:
+        return not self.step.modules or any(module.training for module in self.step.modules)
+
+    def take_batch(self, weight: float) -> None:
+        self._batch_weight = self.step.local.weight = weight
+
+    def end_epoch(self) -> None:
+        for module in self.step.modules:
+            self._strategy.check_weights(module)
+
+    # The step.
+
+    def backward(self, loss: Tensor, weight: Any, args: Any, kwargs: Any) -> None:
+        step = self.step
+        if not step.modules and not step.optimizers and step.topology.world_size > 1:
+            raise MisconfigurationException("No model has been set up, so no gradient would be shared. Call `setup`.")
+        if step.scaler:
+            if not step.optimizers:
+                raise MisconfigurationException(
+                    "Under a loss scaler the Engine must know the optimizer. Pass it to `setup` or `setup_optimizers`."
+                )
+            step.scaler.update()  # Not at the step, since a second optimizer may yet use the same gradients.
+        if weight is not None and self._batch_weight:
+            weight = checked_weight(weight, "backward got")
+        else:
+            weight = self._batch_weight
+        self.backward_passes += 1
+        step.local.weight = weight
+        if not self._core.precision.changes_forward:
+            return step.add_gradients(loss, weight, self._syncs, args, kwargs)
+        with self._core.precision.outside_forward():
+            step.add_gradients(loss, weight, self._syncs, args, kwargs)
+
+    @contextmanager
+    def holding_gradients(self, enabled: bool) -> Iterator[None]:
+        syncs, self._syncs = self._syncs, not enabled
+        try:
+            yield
+        finally:
+            self._syncs = syncs
+
+    def _update(self, optimizer: Optimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
+        if id(optimizer) not in self._passes_at_update:
+            self._strategy.check_optimizers([optimizer])
+        result = self.step.update_on_request(optimizer, closure, options)
+        self._strategy.sync_buffers()
+        self.updates += 1
+        self._passes_at_update[id(optimizer)] = self.backward_passes
+        self._after_update(optimizer=optimizer)
+        return result
+
+    # Checkpoints.
+
+    @property
+    def has_unused_gradients(self) -> bool:
+        """Whether an optimizer has gradients that are newer than its last step."""
+        waiting = [o for o in self.step.optimizers if self._passes_at_update.get(id(o), 0) < self.backward_passes]
+        return self.step.has_unsynced_gradients or any(p.grad is not None for p in parameters_of(*waiting))
+
+    def note_gradients(self) -> None:
+        self.backward_passes += 1
+
+    def prepare_to_save(self) -> None:
+        self.end_epoch()
+        if self.step.scaler and not self.has_unused_gradients:
+            self.step.scaler.update()

@@ -1,0 +1,60 @@
+"""Loss scaling for float16."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from accel.strategies.base import parameters_of
+
+
+class LossScaler:
+    """torch's GradScaler, asked whether to step instead of being left to do it."""
+
+    def __init__(self, scaler: torch.amp.GradScaler) -> None:
+        self._scaler = scaler
+        self._unscaled: dict[int, _StandIn] = {}
+        self._used: list[_StandIn] = []  # torch's scaler knows them by id, so they must live until it is updated.
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._unscaled:
+            self._unscaled[id(optimizer)] = stand_in = _StandIn(optimizer)
+            self._used.append(stand_in)
+            self._scaler.unscale_(stand_in)  # type: ignore[arg-type]
+
+    def allows_step(self, optimizer: Optimizer) -> bool:
+        """Whether the unscaled gradients are finite. This waits for the device."""
+        stand_in = self._unscaled.pop(id(optimizer))
+        if not any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+            self._used.remove(stand_in)
+            return False
+        self._scaler.step(stand_in)  # type: ignore[arg-type]
+        return stand_in.stepped
+
+    def update(self) -> None:
+        """Adjust the scale. Call it once all optimizers have used the gradients that have the present one."""
+        if self._used:
+            self._scaler.update()
+            self._used.clear()
+            self._unscaled.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scaler.load_state_dict(state)
+
+
+class _StandIn:
+    """Takes the optimizer's place before torch's scaler, and notes whether that would have stepped it."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.param_groups = optimizer.param_groups
+        self.stepped = False
+
+    def step(self) -> None:
+        self.stepped = True

@@ -1,0 +1,74 @@
+"""The running total of one logged name."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Value = float | Tensor
+LOADER_MARK = "/dataloader_idx_"
+
+
+class Accumulator:
+    """One name's values in one epoch. Device values stay on the device until they are published."""
+
+    def __init__(self, name: str, on_step: bool, on_epoch: bool, reduce: str, prog_bar: bool, logger: bool) -> None:
+        self.name, self.on_step, self.on_epoch = name, on_step, on_epoch
+        self.reduce, self.prog_bar, self.logger = reduce, prog_bar, logger
+        self.total: Value = 0.0
+        self.weight = 0.0
+        self.metric: Any = None
+        """A torchmetrics object, or in a copy that travels, its path in the module."""
+
+    def add(self, value: Any, weight: float) -> None:
+        """For a mean, `value` is one batch's mean."""
+        if self.reduce == "mean":
+            value = value * weight
+        self.absorb(value, weight)
+
+    def absorb(self, total: Any, weight: float) -> None:
+        if not weight:
+            return
+        if not self.weight:
+            self.total = total
+        elif self.reduce in ("mean", "sum"):
+            self.total = self.total + total
+        elif isinstance(total, Tensor):
+            self.total = (torch.clamp_min if self.reduce == "max" else torch.clamp_max)(total, self.total)
+        else:
+            self.total = (max if self.reduce == "max" else min)(float(self.total), total)
+        self.weight += weight
+
+    def empty_copy(self, name_suffix: str = "") -> "Accumulator":
+        stem, mark, loader = self.name.partition(LOADER_MARK)
+        name = f"{stem}{name_suffix}{mark}{loader}"
+        return Accumulator(name, self.on_step, self.on_epoch, self.reduce, self.prog_bar, self.logger)
+
+    def result(self) -> float:
+        return float(self.total) / self.weight if self.reduce == "mean" else float(self.total)
+
+    def key(self, suffix: str) -> str:
+        """The name of the "_step" or "_epoch" value."""
+        stem, mark, loader = self.name.partition(LOADER_MARK)
+        return f"{stem}{suffix}{mark}{loader}" if self.on_step and self.on_epoch else self.name
+
+
+Accumulators = dict[str, Accumulator]
+
+
+def merge(parts: list[list[dict[str, Any]]]) -> Accumulators:
+    accumulators: Accumulators = {}
+    for packed in (entry for part in parts for entry in part):
+        settings = (packed[key] for key in ("name", "on_step", "on_epoch", "reduce", "prog_bar", "logger"))
+        accumulator = accumulators.setdefault(packed["name"], Accumulator(*settings))
+        accumulator.absorb(packed["total"], packed["weight"])
+        accumulator.metric = packed["metric"]
+    return accumulators
+
+
+def close(accumulators: Accumulators) -> None:
+    """Forget the accumulators, and reset their torchmetrics objects."""
+    for accumulator in accumulators.values():
+        if accumulator.metric is not None:
+            accumulator.metric.reset()
+    accumulators.clear()

@@ -1,0 +1,102 @@
+"""Copies of a run's state on the host, to find out what hooks have changed and to take that back."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel.checkpoint.weights import is_sharded
+
+Path = tuple[Any, ...]
+"""The keys that lead to a value in nested dicts and lists."""
+MISSING = object()
+
+
+class TensorCopy:
+    """Of a sharded tensor, it holds this rank's shard."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._values = _local(tensor).to("cpu", copy=True)
+        self._layout = (
+            (tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()) if is_sharded(tensor) else None
+        )
+
+    def equals(self, tensor: Any) -> bool:
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            return False
+        return tensor.dtype == self._values.dtype and torch.equal(_local(tensor).cpu(), self._values)
+
+    def copy_to(self, tensor: Tensor) -> None:
+        _local(tensor).copy_(self._values)
+
+    def tensor(self) -> Tensor:
+        if self._layout is None:
+            return self._values
+        from torch.distributed.tensor import DTensor
+
+        mesh, placements, shape, stride = self._layout
+        return DTensor.from_local(self._values.to(mesh.device_type), mesh, placements, shape=shape, stride=stride)
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def is_copyable(value: Any) -> bool:
+    return isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value) and not value.is_meta
+
+
+def snapshot(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return TensorCopy(value) if is_copyable(value) else value
+    return _rebuilt(value, snapshot) if isinstance(value, (dict, list)) else copy.deepcopy(value)
+
+
+def restored(value: Any) -> Any:
+    """What `snapshot` was given."""
+    if isinstance(value, TensorCopy):
+        return value.tensor()
+    return _rebuilt(value, restored) if isinstance(value, (dict, list)) else value
+
+
+def _rebuilt(container: Any, convert: Any) -> Any:
+    twin = copy.copy(container)
+    for key in list(container) if isinstance(container, dict) else range(len(container)):
+        twin[key] = convert(container[key])
+    return twin
+
+
+def differences(old: Any, new: Any, path: Path = ()) -> Iterator[Path]:
+    """The places where a live value differs from its snapshot."""
+    if isinstance(old, dict) and isinstance(new, Mapping) and old.keys() == new.keys():
+        for key in old:
+            yield from differences(old[key], new[key], (*path, key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, (*path, index))
+    elif not _same(old, new):
+        yield path
+
+
+def differs(old: Any, new: Any) -> bool:
+    return next(differences(old, new), None) is not None
+
+
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(old, TensorCopy):
+        return old.equals(new)
+    try:
+        return not isinstance(old, (dict, list)) and bool(old is new or old == new)
+    except (ValueError, RuntimeError, TypeError):  # An array has no single truth value.
+        return False
+
+
+def value_at(tree: Any, path: Path) -> Any:
+    try:
+        for key in path:
+            tree = tree[key]
+    except (LookupError, TypeError):
+        return MISSING
+    return tree
