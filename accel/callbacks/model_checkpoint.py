@@ -16,7 +16,7 @@ from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_moni
 from accel.callbacks.templates import field_names, fill
 from accel.checkpoint.atomic import local_path
 from accel.checkpoint.files import link_checkpoint
-from accel.errors import CheckpointError, MisconfigurationException, on_all_ranks
+from accel.errors import CheckpointError, MisconfigurationException, check_path, on_all_ranks
 from accel.notices import notice, warn
 
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ class ModelCheckpoint(Checkpoint):
         enable_version_counter: bool = True,
     ) -> None:
         self.dirpath = os.path.realpath(local_path(dirpath)) if dirpath else None
+        if filename:
+            check_path(filename)
         self.filename = filename
         self.monitor = monitor
         self.verbose = verbose

@@ -1,6 +1,6 @@
 """The part of the Engine on which the Trainer's loops run too: the Plan, carried out on this rank's device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.accelerators import Accelerator
+from accel.checkpoint.loading import with_shards
 from accel.checkpoint.weights import gathered
 from accel.data.batches import map_tensors
 from accel.engine import fusion
@@ -96,6 +97,10 @@ class EngineCore:
         strategy = self.strategy
         whole = strategy.sharded and strategy.state_dict_type != "sharded"
         return gathered(state, keep=strategy.is_global_zero) if whole else state
+
+    def with_shards(self, checkpoint: dict[str, Any], path: Any, live: Mapping[str, Any]) -> dict[str, Any]:
+        """Read this rank's shards, if the checkpoint has any. Only the rank that reads a damaged one would know."""
+        return self.strategy.communicator.together("reading the shards", partial(with_shards, checkpoint, path, live))
 
 
 def over_tensors(data: Any, device: torch.device, collective: Callable[[Tensor], Tensor]) -> Any:

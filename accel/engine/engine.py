@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from accel import internals
 from accel.accelerators import Accelerator
-from accel.checkpoint.loading import with_shards
 from accel.distributed.signals import Signals, catch_signals
 from accel.engine import saving
 from accel.engine.core import EngineCore, over_tensors
@@ -267,7 +266,7 @@ class Engine:
         """Restore the objects in `state`, and replace its other values. Returns what else the file holds."""
         loop = self._launched()
         live = {str(index): parameter for index, parameter in enumerate(loop.step.parameters())}
-        checkpoint = with_shards(self.strategy.load_checkpoint(path, weights_only), path, live)
+        checkpoint = self._core.with_shards(self.strategy.load_checkpoint(path, weights_only), path, live)
         if saving.unpack(checkpoint, {} if state is None else state, strict, loop.step, self._core.generators, path):
             loop.note_gradients()
         return {key: value for key, value in checkpoint.items() if not str(key).startswith("accel_")}

@@ -10,7 +10,6 @@ import torch
 
 from accel import hyperparameters
 from accel.callbacks import Checkpoint
-from accel.checkpoint.loading import with_shards
 from accel.checkpoint.weights import plain_state_dict
 from accel.engine.memory import explain_out_of_memory
 from accel.notices import notice, warn
@@ -107,7 +106,7 @@ def _place_module(state: RunState, checkpoint: dict[str, Any] | None, stack: Exi
     if strategy.sharded:  # First, so that each rank reads only its own shards.
         strategy.setup_module(module)
     if checkpoint is not None:
-        checkpoint = with_shards(checkpoint, state.loaded_from or "", plain_state_dict(module))
+        checkpoint = state.engine.with_shards(checkpoint, state.loaded_from, plain_state_dict(module))
         if trainer.state.fn == "fit":
             apply_patch(checkpoint, checkpoint.get("accel", {}).pop("patch", []))
         restore_model(state, checkpoint)
