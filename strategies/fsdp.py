@@ -10,18 +10,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from accel.accelerators import Accelerator
 from accel.checkpoint.atomic import local_path
 from accel.checkpoint.sharded import save_sharded
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.strategies.base import scale_gradients
 from accel.strategies.ddp import DDPStrategy
 from accel.strategies.sharding import BRANCH_ADVICE, Root, Weight
 
 Policy = Collection[type[nn.Module] | str] | Callable[[nn.Module], bool]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_SAMPLE = 8
 _ROOT = "accel_fsdp_root"
 """The key of a sharded module's Root in its `__dict__`. As an attribute it would become a child of the module."""
 
@@ -124,12 +126,7 @@ class FSDPStrategy(DDPStrategy):
 
     def _finish_reduction(self, weights: list[Weight]) -> None:
         """Average the earlier gradients that the pass did not reach, and drop those that only had zeros filled in."""
-        if not weights:
-            return
-        own = [[weight.is_used, weight.held is not None] for weight in weights]
-        flags = torch.tensor(own, dtype=torch.int32, device=self.root_device)
-        dist.all_reduce(flags, group=self._device_group)
-        for weight, (is_used, is_held) in zip(weights, flags.tolist(), strict=True):
+        for weight, (is_used, is_held) in zip(weights, self._survey(weights), strict=True):
             shard, held, weight.held = weight.shard, weight.held, None
             if is_held:
                 total = weight.whole.new_zeros(shard.shape) if held is None else held.contiguous()
@@ -139,6 +136,43 @@ class FSDPStrategy(DDPStrategy):
                 shard.grad.to_local().add_(weight.own_part(total), alpha=1 / self._group.topology.replicas)
             elif weight.is_filled and not is_used:
                 shard.grad = None
+
+    def _survey(self, weights: list[Weight]) -> list[list[float]]:
+        """For each weight, on how many ranks it is used and held.
+
+        The same message carries the first values of two shards. On some devices torch draws a shard's random numbers
+        as if it were the whole, so ranks that are seeded alike fill a re-initialised layer with copies of one part.
+        """
+        if not weights:
+            return []
+        replica = self._group.topology.replica
+        rows = [[weight.is_used, weight.held is not None, *[0] * (2 * _SAMPLE)] for weight in weights]
+        message = torch.tensor(rows, dtype=torch.float32, device=self.root_device)
+        for row, weight in zip(message, weights if replica < 2 else (), strict=False):
+            sample = weight.shard.to_local().detach().flatten()[:_SAMPLE].real
+            row[2 + replica * _SAMPLE :][: len(sample)] = sample
+        dist.all_reduce(message, group=self._device_group)
+        sums = message.tolist()
+        for weight, (_, _, *values) in zip(weights, sums, strict=True):
+            repeats = values[:_SAMPLE] == values[_SAMPLE:] and len(set(values)) > _SAMPLE - 2
+            if repeats and weight.repeats is False and self._check_replicas:
+                raise on_all_ranks(
+                    RankMismatchError(
+                        f"The shards of {weight.name} have become copies of each other. The usual cause is "
+                        "re-initialising a sharded layer in a hook where the ranks draw the same random numbers. Draw "
+                        "the whole tensor, and copy in distribute_tensor(whole, p.device_mesh, p.placements). If the "
+                        "copies are intended, pass check_replicas=False to the strategy."
+                    )
+                )
+            weight.repeats = repeats
+        return [row[:2] for row in sums]
+
+    def check_optimizers(self, optimizers: list[Optimizer]) -> None:
+        super().check_optimizers(optimizers)
+        for weight in (weights := self._weights()):
+            weight.repeats = None  # Whatever the run starts from is intended.
+        with self._group.waiting("comparing the shards"):
+            self._survey(weights)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None

@@ -30,6 +30,8 @@ class Weight:
         """This rank's gradient from earlier passes, while it waits to be summed."""
         self.is_used = self.is_filled = False
         """Whether this rank had a gradient in the current reducing pass, and whether it sent zeros instead."""
+        self.repeats: bool | None = None
+        """Whether two ranks' shards began with the same values when last compared."""
         self.change: Tensor | None = None
         """A checksum of what the current step has done to the whole."""
         self._gathered = whole.data

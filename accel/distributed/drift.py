@@ -88,6 +88,6 @@ def _first_difference(what: str, facts: dict[str, str], communicator: Communicat
     if communicator.agree(what, zlib.crc32(repr(sorted(facts.items())).encode())):
         return None
     first = communicator.broadcast(what, facts)
-    name = next((name for name in first | facts if first.get(name) != facts.get(name)), None)
-    own = name and (name, first.get(name, "absent"), communicator.topology.rank, facts.get(name, "absent"))
-    return next(filter(None, communicator.gather(what, own)))
+    rows = ((name, first.get(name, "absent"), facts.get(name, "absent")) for name in first | facts)
+    own = next((row for row in rows if row[1] != row[2]), None)
+    return next((row[0], row[1], rank, row[2]) for rank, row in enumerate(communicator.gather(what, own)) if row)

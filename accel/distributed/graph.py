@@ -22,8 +22,9 @@ def mark(tensors: Iterable[Tensor], what: str, anchor: Tensor | None = None) -> 
     """Note that a backward pass through any of these tensors communicates."""
     note = Mark(next(_counter), what, anchor)
     for tensor in tensors:
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.metadata.setdefault(_KEY, []).append(note)
+        node: Any = tensor.grad_fn
+        if node is not None:
+            node.metadata.setdefault(_KEY, []).append(note)
 
 
 def marks_behind(loss: Tensor) -> list[Mark]:

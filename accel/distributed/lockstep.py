@@ -99,7 +99,8 @@ class Lockstep:
     def difference(self, what: str, names: list[str], advice: str) -> Exception:
         """The error for lists that all ranks know to differ."""
         first = self.group.broadcast(what, names)
-        rank, other = next(filter(None, self.group.gather(what, names != first and (self.group.topology.rank, names))))
+        lists = self.group.gather(what, None if names == first else names)
+        rank, other = next((rank, own) for rank, own in enumerate(lists) if own is not None)
         common = next(place for place in range(len(first) + 1) if first[: place + 1] != other[: place + 1])
         ours, theirs = (own[common] if common < len(own) else "nothing more" for own in (first, other))
         message = f"The ranks differ in {what}: where rank 0 has {ours}, rank {rank} has {theirs}. {advice}"

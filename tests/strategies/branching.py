@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from accel.utilities import MisconfigurationException, RankMismatchError
@@ -166,3 +167,25 @@ def updates_that_sharding_cannot_keep_stop_all(strategy):
     ):
         with pytest.raises(error, match=message):
             fitted(strategy, Updating(), loader())
+
+
+@scenario("fsdp")
+def a_layer_drawn_again_never_has_copies_for_shards(strategy):
+    class Redrawing(Regression):
+        def on_train_epoch_start(self):
+            weight = self.net[0].weight
+            torch.manual_seed(1)
+            if whole:
+                weight.data.copy_(distribute_tensor(torch.rand(weight.shape), weight.device_mesh, weight.placements))
+            else:
+                weight.data.uniform_()
+
+    whole = False
+    with pytest.raises(RankMismatchError, match=r"net\.0\.weight.*re-initialising"):
+        fitted(strategy, Redrawing(), loader())
+    whole = True
+    assert len(fitted(strategy, Redrawing(), loader()).net[0].weight.full_tensor().unique(dim=0)) == 8
+
+    tiled = Regression()  # Copies that a model starts with are intended.
+    tiled.net[0].weight.data.copy_(torch.rand(-(-8 // RANKS), 4).repeat(RANKS, 1)[:8])
+    assert fitted(strategy, tiled, loader(), max_steps=1).global_step == 1
