@@ -65,7 +65,8 @@ def _in_new_process(words: list[str], folder: Path, working: Path, job: "Job") -
             return collect(folder, process.wait())
         finally:
             if process.poll() is None:
-                for each in (*psutil.Process(process.pid).children(recursive=True), process):
+                started = psutil.Process(process.pid)
+                for each in (*started.children(recursive=True), started):
                     with suppress(psutil.NoSuchProcess):
                         each.kill()
                 process.wait()

@@ -107,7 +107,7 @@ def _fields(value: Any) -> dict[str, Any]:
 def attributes_of(trainer: accel.Trainer) -> dict[str, Attribute]:
     """The state that a program keeps outside its parameters, under names such as `Model.layer.count`."""
     walk = _Walk()
-    roots = [
+    roots: list[tuple[str, list[Any]]] = [
         ("module", [trainer.lightning_module]),
         ("callback", [each for each in trainer.callbacks if not type(each).__module__.startswith(_ACCELS)]),
         ("optimizer", [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]),

@@ -172,7 +172,7 @@ class _Splits:
         cause = causes.why_not_split(whole, split, self._halves)
         if self._halves and not causes.mismatches(whole, self._halves):
             cause = "the step or a hook depends on the rank or the number of ranks, since accumulating agrees."
-        layer = self._halves and causes.layer_that_mixes_samples(whole, self._halves)
+        layer = causes.layer_that_mixes_samples(whole, self._halves) if self._halves else None
         if not causes.is_sum(whole, split) and self._is_random(whole):
             return Check(name, "skip", "the step draws random numbers that cannot be held constant")
         if cause is None and layer and not whole.is_padded:
