@@ -48,7 +48,9 @@ class Recorder(Callback):
         if trainer.global_step != self._place[0]:
             self._record.steps.append((*self._place[1:], trainer.is_last_batch))
             self.add_weights(module)
-        if not self._job.cuts_epochs and trainer.global_step >= STEPS:
+        # A stream that has turned out to end gets more steps, to show what its later epochs do.
+        epochs = min(3, 1 + trainer.current_epoch + trainer.is_last_batch)
+        if not self._job.cuts_epochs and trainer.global_step >= STEPS * epochs:
             trainer.should_stop = True
 
     def after_epoch(self, trainer: Trainer) -> None:

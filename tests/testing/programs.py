@@ -126,6 +126,11 @@ class Endless(IterableDataset):
             yield inputs, inputs[:1]
 
 
+class Ending(IterableDataset):
+    def __iter__(self):
+        return iter(points(50))
+
+
 class Stream(accel.DataModule):
     def train_dataloader(self):
         return DataLoader(Endless(), 4)

@@ -102,6 +102,11 @@ def test_the_first_step_and_tensor_are_named():
     assert (check.step, check.tensor) == (10, "net.0.weight")
 
 
+def test_a_stream_that_ends_is_resumed_in_a_later_epoch():
+    report = report_of(p.Counts, lambda: DataLoader(p.Ending(), 2), max_epochs=None, max_steps=1000)
+    assert "Counts.epochs_done" in report["resume"].cause
+
+
 def test_a_callback_that_only_changes_a_metric_is_named():
     check = verify(p.Validated, trainer=lambda: {"max_epochs": 3, "callbacks": p.Averaging()})["resume"]
     assert (check.status, check.tensor) == ("fail", "val_loss")
