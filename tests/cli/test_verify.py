@@ -67,5 +67,5 @@ def test_a_config_for_a_cluster_runs_here_and_writes_nothing(capsys, tmp_path):
 )
 def test_a_fault_exits_with_1_and_its_cause(model, data, trainer, name, cause, capsys):
     found = checks(capsys, config(model, data, accelerator="cpu", **trainer), status=1)
-    assert [check["name"] for check in found.values() if check["status"] == "fail"] == [name]
+    assert [check["name"] for check in found.values() if check["status"] == "fail"] == [name], found
     assert cause in found[name]["cause"]
