@@ -30,9 +30,9 @@ __all__ = [
 ]
 
 try:
-    _START_FOLDER: str | None = os.getcwd()  # Other ranks start here, even if the program changes folder later.
+    START_FOLDER: str | None = os.getcwd()  # Other ranks start here, even if the program changes folder later.
 except FileNotFoundError:
-    _START_FOLDER = None
+    START_FOLDER = None
 
 # Names load on first use, so that `accel --help` does not wait for torch.
 _HOMES = {

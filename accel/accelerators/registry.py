@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+import accel
 from accel import internals
 from accel.accelerators.base import Accelerator
 from accel.accelerators.cpu import CPUAccelerator
@@ -199,14 +200,14 @@ def _accelerator_for(backend: str) -> type[Accelerator]:
 
 
 def _start_simulation() -> None:
-    if os.environ.get("ACCEL_SIMULATE") and "simulation" not in _started:
-        from accel.simulation import simulate_from_environment
-
+    if (request := os.environ.get("ACCEL_SIMULATE", "").strip()) and "simulation" not in _started:
         _started.add("simulation")  # Before the call, which comes back here through the registry.
         try:
-            simulate_from_environment()
-        except BaseException:
+            accel.simulate(request)  # As if the program had.
+        except BaseException as error:
             _started.remove("simulation")  # Else the next call would quietly use real hardware.
+            if isinstance(error, MisconfigurationException):
+                raise MisconfigurationException(f"ACCEL_SIMULATE={request}: {error}") from None
             raise
 
 

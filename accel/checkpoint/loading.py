@@ -8,9 +8,9 @@ import torch
 
 from accel.checkpoint.atomic import local_path
 from accel.checkpoint.files import read_checkpoint
+from accel.checkpoint.hyperparameters import instantiate
 from accel.checkpoint.weights import load_weights
 from accel.errors import CheckpointError
-from accel.hyperparameters import instantiate
 
 Location = str | os.PathLike[str]
 

@@ -181,7 +181,7 @@ def _options(annotation: Any) -> list[Any]:
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return [option for member in typing.get_args(annotation) for option in _options(member)]
     kind = _kind(annotation)
-    checkable = kind is Literal or (inspect.isclass(kind) and not getattr(kind, "_is_protocol", False))
+    checkable = kind is Literal or (inspect.isclass(kind) and typing.Protocol not in kind.__bases__)
     return [annotation if checkable and kind is not object else Any]
 
 

@@ -183,7 +183,7 @@ class _Mapper:
         if isinstance(item, Mapping):
             return self._mapping(item)
         is_opaque = not _is_record(item) or (_is_movable(item) and not _holds_tensors(item))
-        return item if is_opaque else self._record(item)
+        return item if is_opaque else self.record(item)
 
     def _sequence(self, old: Any) -> Any:
         if isinstance(old, PackedSequence):  # Its batch sizes must stay on the CPU.
@@ -215,12 +215,12 @@ class _Mapper:
         if not changes and not isinstance(old, dict) and not _holds_tensors(before):
             return old
         # Constructors differ and `copy.copy` may share the inner dict, so the values are replaced where they are kept.
-        twin = _Mapper(lambda item: id(item) in changes, lambda item: changes[id(item)])._record(old)
+        twin = _Mapper(lambda item: id(item) in changes, lambda item: changes[id(item)]).record(old)
         if isinstance(twin, dict):
             dict.update(twin, after)
         return twin if all(twin[key] is after[key] for key in after if id(before[key]) in changes) else after
 
-    def _record(self, old: Any) -> Any:
+    def record(self, old: Any) -> Any:
         try:
             twin = object.__new__(type(old))  # `copy.copy` fails on a class that forwards unknown attributes.
         except TypeError:  # It has a built-in base class.

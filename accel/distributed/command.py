@@ -12,7 +12,7 @@ from accel.errors import MisconfigurationException
 
 _TEST_RUNNERS = {"_pytest": "pytest", "unittest": "unittest"}
 _SHELLS = {"IPython", "ipykernel", "marimo", "code", "_pyrepl", "idlelib"}
-_IMPORT_FOLDER = accel._START_FOLDER or os.curdir
+_IMPORT_FOLDER = accel.START_FOLDER or os.curdir
 
 
 def own_command(devices: int) -> tuple[list[str], str]:

@@ -72,7 +72,7 @@ def make_plan(
 
     device = splitter.root_device
     requested = parse_precision(precision)
-    name = _choose_precision(requested, hardware, device, changes)
+    name = choose_precision(requested, hardware, device, changes)
     if compile and hardware.compile_backend != Accelerator.compile_backend:
         reason = f"the compile backend for {hardware.name()}"
         changes.append(Change("compile", Accelerator.compile_backend, hardware.compile_backend, reason))
@@ -124,7 +124,7 @@ def _choose_strategy(request: str | Strategy, hardware: Accelerator, count: int,
     return request
 
 
-def _choose_precision(requested: str, hardware: Accelerator, device: torch.device, changes: list[Change]) -> str:
+def choose_precision(requested: str, hardware: Accelerator, device: torch.device, changes: list[Change]) -> str:
     name = requested
     if name == "auto":
         name = hardware.fastest_precision(device)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from accel.accelerators import CPUAccelerator, HPUAccelerator
-from accel.engine.plan import _choose_precision
+from accel.engine.plan import choose_precision
 from accel.engine.precision import Precision, parse_precision
 from accel.errors import MisconfigurationException
 from accel.notices import Change
@@ -43,7 +43,7 @@ def check(
     changes: list[Change] = []
     name = parse_precision(precision)
     if target == "hpu":
-        name = _choose_precision(name, HPUAccelerator(), torch.device("cpu"), changes)
+        name = choose_precision(name, HPUAccelerator(), torch.device("cpu"), changes)
     elif name != "32-true":
         raise MisconfigurationException("VGF takes the model in its own dtypes: cast the model, or pass `quantize`.")
     trains = target == "hpu" and isinstance(model, Module) and overrides(model, "training_step", Module)

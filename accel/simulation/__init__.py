@@ -34,22 +34,14 @@ def simulate(name: str, devices: int = 1) -> None:
     multiprocessing.current_process()._config["accel_simulation"] = _Inheritance()  # type: ignore[attr-defined]
 
 
-def simulate_from_environment() -> None:
-    """Do what ACCEL_SIMULATE=NAME[:COUNT] asks, if it is set."""
-    if request := os.environ.get(_VARIABLE, "").strip():
-        try:
-            simulate(request)
-        except MisconfigurationException as error:
-            raise MisconfigurationException(f"{_VARIABLE}={request}: {error}") from None
-
-
 class _Inheritance:
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherit, ()
 
 
 def _inherit() -> None:
-    simulate_from_environment()
+    if request := os.environ.get(_VARIABLE, "").strip():
+        simulate(request)
 
 
 def _parse(request: str, devices: int) -> tuple[str, int]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from accel.checkpoint.hyperparameters import HyperparametersMixin
 from accel.checkpoint.loading import load_datamodule
-from accel.hyperparameters import HyperparametersMixin
 from accel.trainer.hooks import DataHooks
 
 if TYPE_CHECKING:

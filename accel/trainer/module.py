@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel.checkpoint.hyperparameters import HyperparametersMixin
 from accel.checkpoint.loading import load_module
 from accel.engine.core import over_tensors
 from accel.engine.optimizers import check_clipping, unwrapped
 from accel.errors import MisconfigurationException
-from accel.hyperparameters import HyperparametersMixin
 from accel.notices import safe_print, warn
 from accel.strategies.base import parameters_of
 from accel.trainer.hooks import DataHooks, ModuleHooks

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from accel import hyperparameters
 from accel.callbacks import Callback, Checkpoint
+from accel.checkpoint import hyperparameters
 from accel.checkpoint.weights import load_weights, plain_parameters
 from accel.engine.optimizer_state import restore_optimizer, restore_scheduler
 from accel.errors import CheckpointError

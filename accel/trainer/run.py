@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from accel import hyperparameters
 from accel.callbacks import Checkpoint
+from accel.checkpoint import hyperparameters
 from accel.checkpoint.weights import plain_state_dict
 from accel.engine.memory import explain_out_of_memory
 from accel.notices import notice, warn

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from accel import hyperparameters
 from accel.callbacks import Callback, Checkpoint
+from accel.checkpoint import hyperparameters
 from accel.checkpoint.weights import plain_parameters, plain_state_dict
 from accel.data.batches import map_tensors
 from accel.engine.fusion import portable_state

@@ -202,3 +202,35 @@ def test_a_misspelt_monitor_is_an_error():
 def test_bad_arguments_are_refused_at_once(options):
     with pytest.raises(MisconfigurationException, match=next(iter(options))):
         ModelCheckpoint(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "saved"),
+    [
+        ({"every_n_train_steps": 2}, {"check_val_every_n_epoch": 2}, [8, 16]),
+        ({"every_n_train_steps": 5}, {"val_check_interval": 2}, [6, 10, 16]),
+        ({"save_on_train_epoch_end": True}, {"val_check_interval": 3}, [7, 11, 15]),
+    ],
+)
+def test_a_file_is_ranked_only_by_a_score_of_its_own_weights(options, arguments, saved):
+    callback = ModelCheckpoint("c", monitor="score", save_top_k=-1, **options)
+    fit(callback, max_epochs=4, **arguments)
+    assert steps() == saved
+    assert {torch.load(path)["global_step"]: -score for path, score in callback.best_k_models.items()} == {
+        step: step for step in saved
+    }
+
+
+def test_every_file_holds_the_records_of_all_callbacks():
+    callbacks = [
+        ModelCheckpoint("c", save_last=True),
+        ModelCheckpoint("c", monitor="score"),
+        ModelCheckpoint("c", "steps", every_n_epochs=2),
+    ]
+    fit(*callbacks)
+    assert len(names("c")) == 4
+    for name in names("c"):
+        records = torch.load(f"c/{name}")["callbacks"]
+        assert [records[each.state_key]["best_model_path"] for each in callbacks] == [
+            each.best_model_path for each in callbacks
+        ]

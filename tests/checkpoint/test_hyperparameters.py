@@ -14,7 +14,7 @@ import torch
 from omegaconf import OmegaConf
 
 import accel
-from accel import hyperparameters
+from accel.checkpoint import hyperparameters
 from accel.checkpoint.files import read_checkpoint, write_checkpoint
 from accel.utilities import AttributeDict
 

@@ -1,0 +1,202 @@
+"""The Engine on one process, against Lightning's Fabric and a plain loop."""
+
+import copy
+import pickle
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import accel
+from accel.loggers import CSVLogger
+from accel.utilities import CheckpointError, MisconfigurationException
+from tests.callbacks.runs import column
+from tests.engine.loops import adamw, engine, loss_of, network, plain, resumable, sgd, train
+from tests.toys import Rows, assert_same_weights, dataset, loader
+from tests.trainer.test_closures import Sharpness, plain_sharpness
+
+
+def real_fabric(**arguments):
+    return pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu", devices=1, **arguments)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip": 0.3}])
+def test_it_is_bit_equal_to_fabric(precision, options):
+    ours, theirs = (
+        train(fabric, network(nn.Dropout), loader(shuffle=True), adamw, epochs=2, **options)
+        for fabric in (engine(precision=precision, fused_optimizers=False), real_fabric(precision=precision))
+    )
+    assert_same_weights(ours, theirs)
+
+
+def test_it_is_bit_equal_to_a_plain_loop_and_close_when_fused():
+    expected = plain(network(nn.Dropout), loader(shuffle=True), adamw, epochs=2)
+    for fused, tolerance in ((False, 0), (True, 1e-6)):
+        fabric = accel.Fabric(accelerator="cpu", fused_optimizers=fused)
+        actual = train(fabric, network(nn.Dropout), loader(shuffle=True), adamw, epochs=2)
+        assert_same_weights(actual, expected, tolerance)
+        assert any("fused" in change.used for change in fabric.plan.changes) == fused
+
+
+def test_float16_is_scaled_and_two_optimizers_may_share_a_backward_pass():
+    fabric, model = engine(precision="16-mixed"), network()
+    model, *optimizers = fabric.setup(model, sgd(model[0]), sgd(model[3]))
+    for index, batch in enumerate(loader(32)):
+        model.zero_grad()
+        fabric.backward(loss_of(model, batch) * (1e9 if index == 0 else 1))
+        fabric.clip_gradients(model, optimizers[0], max_norm=1e3)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same_weights(model, plain(network(), list(loader(32))[1:]), 2e-3)
+    with pytest.raises(MisconfigurationException, match="loss scaler"):
+        loss_of(model, batch).backward()
+
+
+def test_a_weight_of_zero_leaves_no_trace_and_others_cancel_on_one_process():
+    fabric, (batch,) = engine(), loader(8)
+    model, expected = fabric.setup(network()), network()
+    fabric.backward(loss_of(model, batch) * torch.nan, weight=0)
+    fabric.backward(loss_of(model, batch), weight=torch.tensor(7))
+    loss_of(expected, batch).backward()
+    assert torch.equal(model[0].weight.grad, expected[0].weight.grad)
+    with pytest.raises(MisconfigurationException, match="one number"):
+        fabric.backward(loss_of(model, batch), weight=torch.ones(8))
+
+
+def test_a_closure_is_the_optimizers_to_call():
+    fabric, model = engine(), network()
+    model, optimizer = fabric.setup(model, Sharpness(model.parameters()))
+    for batch in loader():
+        optimizer.zero_grad()
+        fabric.backward(loss_of(model, batch))
+        optimizer.step(lambda batch=batch: fabric.backward(loss_of(model, batch)))
+    assert_same_weights(model, plain_sharpness(network(), loss_of))
+
+
+BATCHES = {
+    "shuffled": lambda: loader(18, 4, shuffle=True),
+    "iterable": lambda: DataLoader(Rows(list(dataset(18))), 4),
+}
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+@pytest.mark.parametrize(("accumulate", "precision"), [(1, 32), (3, 32), (2, 16)])
+def test_a_save_after_any_batch_resumes_bit_equal(kind, accumulate, precision):
+    def run(**options):
+        return resumable(engine(precision=precision), BATCHES[kind](), accumulate=accumulate, **options)
+
+    expected = run()
+    for seen in (1, 4, 5, 6, 10, 15):
+        run(save_at=seen)
+        assert_same_weights(run(load="at.ckpt", seed=9), expected)
+
+
+def test_fabric_and_the_engine_open_each_others_files():
+    for saver, reader in ((engine(), real_fabric()), (real_fabric(), engine())):
+        model = train(saver, network(), loader())
+        saver.save("a.ckpt", {"model": model, "step": 3, "other": "kept"})
+        state = {"model": reader.setup(network(seed=1)), "step": 0}
+        assert reader.load("a.ckpt", state)["other"] == "kept" and state["step"] == 3
+        assert_same_weights(state["model"], model)
+
+
+def test_loading_only_weights_leaves_the_generators_alone_and_names_what_is_missing():
+    fabric = engine()
+    model = fabric.setup(network())
+    fabric.save("a.ckpt", {"model": model}, filter={"model": lambda name, _: "bias" in name})
+    before = torch.rand(1), torch.get_rng_state()
+    fabric.load("a.ckpt", {"model": model}, strict=False)
+    assert torch.equal(torch.get_rng_state(), before[1])
+    assert list(fabric.load("a.ckpt")["model"]) == ["0.bias", "3.bias"]
+    with pytest.raises(CheckpointError, match=r"0\.weight"):
+        fabric.load("a.ckpt", {"model": model})
+    with pytest.raises(KeyError, match="optimizer"):
+        fabric.load("a.ckpt", {"optimizer": sgd(model)})
+
+
+def test_a_prepared_module_stands_for_the_users():
+    class Named(nn.Linear):
+        def twice(self, inputs):
+            return self(inputs).dtype, 2 * self(inputs)
+
+    original = Named(4, 2)
+    model = engine(precision="bf16-mixed").setup(original)
+    model.note, inputs = "mine", torch.ones(1, 4)
+    model.eval()
+    assert (model.module, model.in_features, original.note, original.training) == (original, 4, "mine", False)
+    assert [name for name, _ in model.named_parameters()] == list(model.state_dict()) == ["weight", "bias"]
+    assert model.twice(inputs)[0] == torch.float32
+    model.mark_forward_method("twice")
+    assert (model.twice(inputs)[0], model.twice(inputs)[1].dtype) == (torch.bfloat16, torch.float32)
+    twin = copy.deepcopy(model)
+    assert twin.weight is not model.weight and torch.equal(twin(inputs), model(inputs))
+    assert type(pickle.loads(pickle.dumps(engine().setup(nn.Linear(1, 1))))) is nn.Linear
+
+
+def test_a_loader_can_be_read_inside_its_own_loop():
+    batches = engine().setup_dataloaders(DataLoader(range(6), 2))
+    seen = [(batch.tolist(), len(list(batches)), batches.batch_idx) for batch in batches]
+    assert [entry[:2] for entry in seen] == [([0, 1], 3), ([2, 3], 3), ([4, 5], 3)]
+    assert (len(batches), batches.batch_size) == (3, 2)
+
+
+def test_init_module_and_autocast_follow_the_precision():
+    with engine(precision="bf16-true").init_module():
+        assert nn.Linear(1, 1).weight.dtype == torch.bfloat16
+    with engine(precision="bf16-mixed").autocast():
+        assert nn.Linear(1, 1)(torch.ones(1, 1)).dtype == torch.bfloat16
+
+
+def test_logs_callbacks_and_launch():
+    class Noting:
+        def on_after_optimizer_step(self, optimizer):
+            events.append(type(optimizer).__name__)
+
+        def finished(self, value, mine=None):
+            events.append((value, mine))
+
+    def loop(fabric, value):
+        train(fabric, network(), loader(8))
+        fabric.log("loss", torch.tensor(0.5), step=3)
+        fabric.call("finished", value, mine=2, other=3)
+        return fabric.all_reduce({"n": 4}, reduce_op="sum")
+
+    events = []
+    assert engine(callbacks=Noting(), loggers=CSVLogger(".")).launch(loop, 1) == {"n": 4}
+    assert events == ["SGD", (1, 2)] and column("loss") == [(3, 0.5)]
+
+
+def test_a_signal_is_reported_and_the_handler_is_put_back():
+    def loop(fabric):
+        before = fabric.stop_requested()
+        signal.raise_signal(signal.SIGTERM)
+        return before, fabric.stop_requested()
+
+    handler = signal.getsignal(signal.SIGTERM)
+    assert engine().launch(loop) == (0, signal.SIGTERM)
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_misuse_is_refused():
+    fabric = engine()
+    model, optimizer = fabric.setup(inner := network(), sgd(inner))
+    batches = fabric.setup_dataloaders(loader())
+    calls = {
+        "module has been set up": partial(fabric.setup, model),
+        "optimizer has been set up": partial(fabric.setup_optimizers, optimizer),
+        "loader has been set up": partial(fabric.setup_dataloaders, batches),
+        "either": partial(fabric.clip_gradients, model, optimizer),
+        "several numbers": partial(fabric.log, "x", torch.ones(2)),
+        "`launch`": partial(engine(devices=2).setup, network()),
+        "plugins": partial(engine, plugins=[object()]),
+        "know the optimizer": lambda: engine(precision=16).backward(torch.ones((), requires_grad=True)),
+    }
+    for message, call in calls.items():
+        with pytest.raises(MisconfigurationException, match=message):
+            call()
+    assert not list(Path().iterdir())
