@@ -184,7 +184,8 @@ class Strategy:
         self, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Read a checkpoint onto the CPU. Of a sharded folder, all but the shards."""
-        read = partial(read_checkpoint, checkpoint_path, weights_only=weights_only is not False)
+        any_dict = self.lightning_module is None  # A loop of one's own saves what it likes.
+        read = partial(read_checkpoint, checkpoint_path, weights_only=weights_only is not False, any_dict=any_dict)
         return self.communicator.together("reading the checkpoint", read)
 
     def remove_checkpoint(self, filepath: str | os.PathLike[str]) -> None:

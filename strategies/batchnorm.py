@@ -1,5 +1,6 @@
 """Batch normalisation over the batches of all ranks, on any device. torch's own needs a GPU and counts padding."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -20,28 +21,30 @@ def synchronize_batchnorm(module: nn.Module, strategy: Strategy) -> list[nn.Modu
             raise MisconfigurationException(
                 f"sync_batchnorm cannot replace the forward of {type(layer).__name__}. Use torch's own BatchNorm."
             )
-        layer.forward = partial(_forward, layer, f"the synchronised batch norm {name}", strategy)  # type: ignore[arg-type]
+        layer.forward = partial(_forward, layer, strategy, what=f"the synchronised batch norm {name}")  # type: ignore[arg-type]
         strategy.shares_statistics = True
     return list(layers.values())
 
 
-def _forward(layer: BatchNorm, what: str, strategy: Strategy, inputs: Tensor) -> Tensor:
+def _forward(layer: BatchNorm, strategy: Strategy, inputs: Tensor, what: str = "a synchronised batch norm") -> Tensor:
+    """Pickled layers name this function, so its first three arguments stay as they are."""
     if not layer.training:
         return type(layer).forward(layer, inputs)  # type: ignore[arg-type]
-    return _normalize(layer, what, strategy, inputs)
+    return normalize(layer, inputs, strategy.sum_statistics, what)
 
 
 @torch.compiler.disable
-def _normalize(layer: BatchNorm, what: str, strategy: Strategy, inputs: Tensor) -> Tensor:
+def normalize(layer: BatchNorm, inputs: Tensor, sum_over_ranks: Callable[..., Tensor], what: str) -> Tensor:
+    """`sum_over_ranks` is differentiable. Its first call also gets `what`, the name of the exchange."""
     values = inputs if inputs.dtype == torch.float64 else inputs.float()
     across, shape = [0, *range(2, values.dim())], (1, -1, *[1] * (values.dim() - 2))
     own = torch.cat([values.sum(across), values.new_full((1,), values.numel() // values.shape[1])])
-    sums = strategy.sum_statistics(own, what)
+    sums = sum_over_ranks(own, what)
     count = sums[-1].detach()
     mean = sums[:-1] / count.clamp(min=1)
     # Two sums, since the variance as E[x^2] - E[x]^2 would cancel where the mean is large.
     centred = values - mean.view(shape)
-    squares = strategy.sum_statistics(centred.square().sum(across))
+    squares = sum_over_ranks(centred.square().sum(across))
     _track(layer, mean.detach(), squares.detach() / (count - 1).clamp(min=1))
     outputs = centred * (squares / count.clamp(min=1) + layer.eps).rsqrt().view(shape)
     if layer.weight is not None:

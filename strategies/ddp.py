@@ -126,9 +126,7 @@ class DDPStrategy(Collectives):
         )
 
     def _new_group(self, purpose: str, backend: str | None) -> "dist.ProcessGroup":
-        if (
-            dist.get_backend() == "fake"
-        ):  # torch's stand-in for ranks that do not exist, which no real backend can join.
+        if dist.get_backend() == "fake":  # torch's stand-in for absent ranks, which no real backend can join.
             backend = "fake"
         key = (dist.group.WORLD, purpose, backend, self.timeout)
         if key not in _groups:

@@ -107,9 +107,8 @@ class FSDPStrategy(DDPStrategy):
     @contextmanager
     def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
         weights = self._weights()
-        for (
-            weight
-        ) in weights:  # Out of FSDP's sight until a pass reaches them, since the ranks may have different ones.
+        # Kept from FSDP until a pass reaches them, since the ranks may have different ones.
+        for weight in weights:
             weight.held, weight.whole.grad = weight.whole.grad, None
             weight.is_used = weight.is_filled = False
         for module in self._modules:

@@ -32,7 +32,8 @@ ON_TOP = ("migration", "simulation", "operators", "export", "testing", "demos")
 KNOWS_INSIDES = (
     "internals.py",
     "trainer/torchmetrics.py",
-    "accelerators/xla.py", "strategies/xla.py",
+    "accelerators/xla.py",
+    "strategies/xla.py",
     "migration/",
     "simulation/",
     "operators/",

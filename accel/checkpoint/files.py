@@ -60,9 +60,11 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -
         ) from error
 
 
-def read_checkpoint(path: str | os.PathLike[str], *, weights_only: bool = True) -> dict[str, Any]:
-    """A checkpoint of accel's or Lightning's, on the CPU. Of a sharded folder, all but the shards."""
-    checkpoint = _load(local_path(path), weights_only)
+def read_checkpoint(
+    path: str | os.PathLike[str], *, weights_only: bool = True, any_dict: bool = False
+) -> dict[str, Any]:
+    """A checkpoint of accel's or Lightning's, or `any_dict`, on the CPU. Of a sharded folder, all but the shards."""
+    checkpoint = _load(local_path(path), weights_only, any_dict=any_dict)
     try:
         return decode(checkpoint, checkpoint.pop(NOTES_KEY, {}), weights_only)
     except Exception as error:  # The notes come from the file, and unpickling can raise anything.
@@ -164,7 +166,7 @@ def _resumable_step(path: Path) -> int:
     return checkpoint.get("global_step", 0)
 
 
-def _load(path: Path, weights_only: bool, mmap: bool = False) -> dict[str, Any]:
+def _load(path: Path, weights_only: bool, mmap: bool = False, any_dict: bool = False) -> dict[str, Any]:
     path = _main_file(path)
     if path.is_dir():
         if folders.has_shards(path) and not (path / "meta.pt").exists():  # Lightning's shards come with that file.
@@ -178,7 +180,7 @@ def _load(path: Path, weights_only: bool, mmap: bool = False) -> dict[str, Any]:
     except PermissionError as error:
         raise CheckpointError(f"Could not read the checkpoint {path}: {error}") from error
 
-    if not isinstance(checkpoint, dict) or not checkpoint.keys() & {VERSION_KEY, "state_dict"}:
+    if not isinstance(checkpoint, dict) or not (any_dict or checkpoint.keys() & {VERSION_KEY, "state_dict"}):
         raise _Foreign(
             f"{path} is a foreign file: torch saved it, but it is not a checkpoint of accel's or Lightning's. "
             "If it holds bare weights, use `model.load_state_dict(torch.load(path))`."

@@ -62,7 +62,7 @@ class Window:
         if self._step.topology.world_size == 1:
             self.total_weight, usual = self.weight, weight
         elif closes or self._must_agree():
-            usual = self._exchange(weight, loss is None, flags)
+            usual = self._exchange(parameters, weight, loss is None, flags)
         else:
             usual = self._last_unit
         if usual > self._unit:
@@ -80,11 +80,11 @@ class Window:
         must_not_skip = self._strategy.communicates_in_backward and not self._strategy.sharded
         return not self._last_unit or self._overflows_easily or must_not_skip
 
-    def _exchange(self, weight: float, skips: bool, flags: tuple[float, ...]) -> float:
+    def _exchange(self, parameters: list[Tensor], weight: float, skips: bool, flags: tuple[float, ...]) -> float:
         """The one exchange of a step. Returns the mean of the ranks' weights, in which the large ones count most."""
         topology = self._step.topology
-        total, weights, squares, skipping, *self.flag_sums = self._strategy.communicator.sum(
-            "a training step", self.weight, weight, weight**2, skips, *flags
+        total, weights, squares, skipping, *self.flag_sums = self._step.exchange(
+            "a training step", parameters, self.weight, weight, weight**2, skips, *flags
         )
         if self._strategy.communicates_in_backward and 0 < skipping < topology.world_size:
             raise MisconfigurationException(_NO_SKIPPING.format("with sync_batchnorm or sync_grads"))

@@ -271,6 +271,11 @@ class Engine:
             loop.note_gradients()
         return {key: value for key, value in checkpoint.items() if not str(key).startswith("accel_")}
 
+    def load_raw(self, path: Location, obj: Any, strict: bool = True, *, weights_only: bool | None = None) -> None:
+        """Restore a module or an optimizer from a file that holds just its state dict."""
+        step, raw = self._launched().step, self.strategy.load_checkpoint(path, weights_only)
+        saving.unpack({"raw": raw}, {"raw": obj}, strict, step, self._core.generators, path)
+
     # Between ranks.
 
     def barrier(self, name: str | None = None) -> None:

@@ -18,7 +18,9 @@ from accel.strategies.base import Strategy
 class Consumer(Protocol):
     """What a loader needs to know of the loop that reads it, and what it tells."""
 
-    backward_passes: int
+    @property
+    def work(self) -> int:
+        """A count that rises with each backward pass and optimizer step."""
 
     def is_training(self) -> bool: ...
 
@@ -68,7 +70,7 @@ class PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         current, strategy, consumer = self._begin(), self._strategy, self._consumer
-        passes_before, padded, near_the_end = consumer.backward_passes, False, False
+        work_before, padded, uneven = consumer.work, False, not current.stream.source.dealt
         # Only training needs a batch on every rank. In an evaluation, a padding batch would be counted twice.
         may_train = torch.is_grad_enabled() and (self._has_trained or consumer.is_training())
         current.running = True
@@ -77,19 +79,19 @@ class PreparedLoader:
                 for index, deal in enumerate(rounds):
                     current.position += deal.span
                     current.batches += 1
-                    near_the_end = deal.last or not current.stream.source.dealt
-                    trains = consumer.backward_passes > passes_before if index else may_train
+                    uneven |= deal.span < current.stream.lanes
+                    trains = consumer.work > work_before if index else may_train
                     if deal.present or trains or strategy.sharded:
                         self._pass, padded, strategy.is_padding = current, padded or not deal.present, not deal.present
                         consumer.take_batch(weight_of(deal))
                         yield deal.batch if self.device is None else strategy.batch_to_device(deal.batch)
-            current.finished = near_the_end = True
+            current.finished = True
             consumer.take_batch(1.0)
         finally:
             current.running = strategy.is_padding = False
-            trained = consumer.backward_passes > passes_before
+            trained = consumer.work > work_before
             self._has_trained |= trained
-            if near_the_end and not trained and not sys.is_finalizing():
+            if uneven and not trained and not sys.is_finalizing():  # Also after a `break`, since others may be waiting.
                 strategy.wait_for_other_ranks()
         if trained:
             consumer.end_epoch()

@@ -27,6 +27,8 @@ class LocalGradients:
         """Whether a backward pass that reaches the watched parameters now is the user's own, and counts."""
         self.obstacle: str | None = None
         """Why such a pass cannot count now, with the way out."""
+        self.passes = 0
+        """How many such passes have counted."""
         self._hooks: dict[Tensor, Any] = {}
         self._averaged: dict[Tensor, tuple[weakref.ref[Tensor], int | None]] = {}
         self._pending = False
@@ -50,6 +52,7 @@ class LocalGradients:
             raise MisconfigurationException(f"A plain `backward()` reached the weights {self.obstacle}")
         if self._strategy.world_size > 1:
             self._pending = True
+            self.passes += 1
             # Averaged when the pass ends, so that the user's clipping sees the whole gradient. Else the step does it.
             internals.after_backward(self.average)
 
@@ -83,7 +86,7 @@ class LocalGradients:
         pending, self._pending = self._pending, False
         own = (pending, optimizer_index is not None, index, index**2, mark, mark**2, weight, weight**2)
         wanted, stepping, *pairs = strategy.communicator.sum("an optimizer's step", *own)
-        same_index, same_mark, same_weight = map(partial(_all_equal, topology.world_size), pairs[::2], pairs[1::2])
+        same_index, same_mark, same_weight = map(partial(all_equal, topology.world_size), pairs[::2], pairs[1::2])
         if stepping == topology.world_size and not same_index:
             message = "The ranks are stepping different optimizers. Every rank must step the same ones, in one order."
             raise on_all_ranks(RankMismatchError(message))
@@ -121,6 +124,6 @@ def _sums(tensors: list[Tensor]) -> list[float]:
     return torch.stack([each.to(sums[0].device) for each in sums]).tolist()
 
 
-def _all_equal(count: int, total: float, squares: float) -> bool:
+def all_equal(count: int, total: float, squares: float) -> bool:
     """Whether `count` whole numbers with this sum and this sum of squares are all the same."""
     return count * round(squares) == round(total) ** 2

@@ -94,6 +94,10 @@ class OwnLoop:
 
     # What the loaders ask and tell.
 
+    @property
+    def work(self) -> int:
+        return self.backward_passes + self.step.local.passes + self.updates
+
     def is_training(self) -> bool:
         return not self.step.modules or any(module.training for module in self.step.modules)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from accel import internals
 from accel.checkpoint.weights import load_weights, plain_parameters, plain_state_dict, sharded_like
 from accel.data.batches import map_tensors
 from accel.engine import held_gradients
@@ -75,6 +76,7 @@ def unpack(
         elif _is_optimizer(target):
             names = saved.get("parameter_names", {}).get(key)
             orders[id(target)] = restore_optimizer(target, value, names, named, path)
+            internals.mark_stepped(target)  # Else a scheduler that steps next would warn of a wrong order.
         elif isinstance(target, LRScheduler):
             restore_scheduler(target, value, orders.get(id(unwrapped(target.optimizer)), []))
         elif isinstance(target, PreparedLoader):

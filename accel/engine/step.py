@@ -1,6 +1,7 @@
 """The training step that the Trainer and the Engine share: a backward pass, clipping, and the optimizer's update."""
 
 import math
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -11,11 +12,11 @@ from torch.optim import Optimizer
 
 from accel.data.sources import Round
 from accel.engine import fusion
-from accel.engine.local_gradients import LocalGradients
+from accel.engine.local_gradients import LocalGradients, all_equal
 from accel.engine.optimizers import Closure, WriteDetector, searches, takes_closure
 from accel.engine.scaler import LossScaler
 from accel.engine.zero_weight import clearing_nans, discarding_gradients
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.strategies.base import Strategy, parameters_of
 
 _NOTHING = nullcontext()
@@ -120,12 +121,21 @@ class Step:
         parameters = self.parameters()
         if not self.has_unsynced_gradients and ranks > 1:
             self.local.average_if_replaced(parameters)
-        total, syncing = self.strategy.communicator.sum("a call of manual_backward or backward", weight, sync)
+        total, syncing = self.exchange("a call of manual_backward or backward", parameters, weight, sync)
         share = weight * ranks / total if total else 0.0
         weighted = None if not total and not self.strategy.sharded else loss if share == 1 else loss * share
         self.backward(weighted, parameters, weight > 0, 1 / replicas if syncing else None, *args, **kwargs)
         self.note_unsynced(not syncing)
         self.local.note_averaged(parameters)
+
+    def exchange(self, what: str, parameters: list[Tensor], *values: float) -> list[float]:
+        """The sums of `values` over the ranks, which must be about to send the gradients of the same parameters."""
+        mark = zlib.crc32(bytes([parameter.requires_grad for parameter in parameters])) % 2**16
+        ranks, marks, squares, *sums = self.strategy.communicator.sum(what, 1, mark, mark**2, *values)
+        if not all_equal(int(ranks), marks, squares):
+            message = "The ranks have frozen different parameters. Call requires_grad_ alike on every rank."
+            raise on_all_ranks(RankMismatchError(message))
+        return sums
 
     def note_unsynced(self, unsynced: bool) -> None:
         """Say whether the gradients are each replica's own, weighted and waiting to be averaged."""
@@ -140,10 +150,6 @@ class Step:
     def _sync_held_gradients(self) -> None:
         """The last pass before a step may have stood inside `no_backward_sync`, as at the end of an odd epoch."""
         if self.has_unsynced_gradients:
-            if self.strategy.sharded:
-                raise MisconfigurationException(
-                    "Under FSDP the last backward pass before a step must stand outside no_backward_sync."
-                )
             self.backward(None, parameters := self.parameters(), True, 1 / self.topology.replicas)
             self.note_unsynced(False)
             self.local.note_averaged(parameters)

@@ -46,7 +46,8 @@ class WrappedModule(nn.Module):
             return method(*args, **kwargs)
         args, kwargs = precision.convert_forward_input((args, kwargs))
         with precision.forward_context():
-            return precision.convert_output(method(*args, **kwargs))
+            outputs = method(*args, **kwargs)
+        return precision.convert_output(outputs)
 
     def __getattr__(self, name: str) -> Any:
         own = vars(self)

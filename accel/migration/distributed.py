@@ -3,7 +3,6 @@
 import inspect
 import os
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -147,8 +146,7 @@ def _sync_batch_norm(m: Migration, call: str, original: Any, self: Any, input: t
     if not (self.training and dist.is_initialized()):
         return original(self, input)
     m.note(call)
-    ranks: Any = SimpleNamespace(all_cat=lambda row, sync_grads: _AllRows.apply(row, self.process_group))
-    return batchnorm._forward(self, ranks, input)
+    return batchnorm.normalize(self, input, lambda own, *_: _AllRows.apply(own[None], self.process_group).sum(0), call)
 
 
 class _AllRows(torch.autograd.Function):

@@ -105,6 +105,13 @@ def test_fabric_and_the_engine_open_each_others_files():
         assert_same_weights(state["model"], model)
 
 
+def test_bare_weights_load_raw():
+    torch.save(network().state_dict(), "bare.pt")
+    fabric = engine()
+    fabric.load_raw("bare.pt", model := fabric.setup(network(seed=1)))
+    assert_same_weights(model, network())
+
+
 def test_loading_only_weights_leaves_the_generators_alone_and_names_what_is_missing():
     fabric = engine()
     model = fabric.setup(network())

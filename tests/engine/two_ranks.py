@@ -162,6 +162,16 @@ def stepping_different_optimizers_is_refused(strategy):
         optimizers[fabric.global_rank].step()
 
 
+@scenario()
+def freezing_a_layer_on_one_rank_is_refused(strategy):
+    class Freezing(Regression):
+        def on_train_batch_end(self, *_):
+            self.net[0].requires_grad_(self.global_rank == 0)
+
+    with pytest.raises(RankMismatchError, match="frozen different"):
+        fitted(strategy, Freezing(), loader())
+
+
 @scenario("fsdp")
 def a_plain_backward_pass_is_refused(strategy):
     model = engine(strategy).setup(network())

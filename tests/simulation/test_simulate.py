@@ -6,7 +6,6 @@ import pytest
 
 import accel
 from accel.errors import MisconfigurationException
-from accel.simulation import simulate_from_environment
 from tests.simulation.isolated import needs_simulation, python
 
 SCRIPT = """\
@@ -54,7 +53,7 @@ def test_a_bad_request_changes_nothing(request_, devices, message):
 def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("ACCEL_SIMULATE", "tpu")
     with pytest.raises(MisconfigurationException, match="ACCEL_SIMULATE=tpu: Cannot simulate"):
-        simulate_from_environment()
+        accel.Trainer()
 
 
 @needs_simulation

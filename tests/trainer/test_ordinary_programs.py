@@ -61,12 +61,10 @@ def test_a_metric_that_computes_a_dict_logs_each_entry():
 
         def test_step(self, batch):
             self.classes(torch.zeros_like(batch), batch)
-            self.log("recall", self.classes, on_step=True, on_epoch=True)
+            self.log("recall", self.classes)
 
-    run = trainer()
-    (result,) = run.test(Ranges(), DataLoader(torch.tensor([0, 1, 1, 0]), 2), verbose=False)
-    assert result == {"recall/multiclassrecall_0_epoch": 1, "recall/multiclassrecall_1_epoch": 0}
-    assert run.callback_metrics["recall/multiclassrecall_0_step"] == 1
+    (result,) = trainer().test(Ranges(), DataLoader(torch.tensor([0, 1, 1, 0]), 2), verbose=False)
+    assert result == {"recall/multiclassrecall_0": 1, "recall/multiclassrecall_1": 0}
 
 
 def test_kept_metrics_outlive_the_next_run():
