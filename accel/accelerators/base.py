@@ -70,6 +70,10 @@ class Accelerator(ABC):
     def select_device(self, devices: Any, local_rank: int) -> None:
         """Called before `setup_device` with what `parse_devices` gave, for cards that a torch.device cannot name."""
 
+    def process_settings(self) -> list[str]:
+        """For the Plan: what `setup_device` will change for the whole process, and how to turn that off."""
+        return []
+
     def default_device_count(self) -> int:
         """What `devices="auto"` means."""
         return self.auto_device_count()

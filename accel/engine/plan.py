@@ -30,9 +30,12 @@ class Plan:
     loss_scaling: bool
     compile_backend: str | None
     simulated: bool
+    settings: tuple[str, ...] = ()
+    """What the accelerator changes for the whole process."""
 
     def as_dict(self) -> dict[str, Any]:
-        return {**vars(self), "devices": list(self.devices), "changes": [asdict(change) for change in self.changes]}
+        changes = [asdict(change) for change in self.changes]
+        return {**vars(self), "devices": list(self.devices), "changes": changes, "settings": list(self.settings)}
 
     @property
     def _headline(self) -> str:
@@ -45,7 +48,7 @@ class Plan:
         return ", ".join(parts + ([f"compiled with {self.compile_backend}"] if self.compile_backend else []))
 
     def __str__(self) -> str:
-        return "\n".join([f"Plan: {self._headline}", *(f"  {change}" for change in self.changes)])
+        return "\n".join([f"Plan: {self._headline}", *(f"  {line}" for line in (*self.settings, *self.changes))])
 
 
 def make_plan(
@@ -87,6 +90,7 @@ def make_plan(
         loss_scaling=name == "16-mixed",
         compile_backend=hardware.compile_backend if compile else None,
         simulated=hardware.simulated,
+        settings=tuple(hardware.process_settings()),
     )
     return plan, splitter
 
