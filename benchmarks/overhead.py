@@ -52,6 +52,11 @@ def with_fabric(network: nn.Module, batches: list[Batch], accelerator: str) -> N
     train(*fabric.setup(network, optimizer_for(network)), fabric.setup_dataloaders(loader_of(batches)), fabric.backward)
 
 
+def with_engine(network: nn.Module, batches: list[Batch], accelerator: str) -> None:
+    engine = accel.Engine(accelerator=accelerator, devices=1)
+    train(*engine.setup(network, optimizer_for(network)), engine.setup_dataloaders(loader_of(batches)), engine.backward)
+
+
 def with_accelerate(network: nn.Module, batches: list[Batch], accelerator: str) -> None:
     helper = import_module("accelerate").Accelerator(cpu=accelerator == "cpu")
     train(*helper.prepare(network, optimizer_for(network), loader_of(batches)), helper.backward)
@@ -63,6 +68,7 @@ def contenders(accelerator: str) -> dict[str, Callable[[nn.Module, list[Batch]],
     if trainer.accelerator.fuses_adam(trainer.strategy.root_device):
         found["plain loop, fused AdamW"] = partial(plain, trainer=trainer, fused=True)
     found["accel"] = partial(with_trainer, accel, accelerator=accelerator)
+    found["accel's Engine"] = partial(with_engine, accelerator=accelerator)
     if find_spec("lightning") and accelerator in ("cpu", "cuda", "mps"):
         found["Lightning"] = partial(with_trainer, import_module("lightning"), accelerator=accelerator)
         found["Fabric"] = partial(with_fabric, accelerator=accelerator)

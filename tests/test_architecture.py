@@ -87,7 +87,8 @@ def private_uses(source):
             if isinstance(name, ast.Constant) and is_private(name.value) and ast.unparse(owner) != "self":
                 yield ast.unparse(node)
         elif isinstance(node, ast.ImportFrom):
-            if any(map(is_private, [*(node.module or "").split("."), *(alias.name for alias in node.names)])):
+            names = [*(node.module or "").split("."), *(alias.name for alias in node.names)]
+            if any(map(is_private, names)):
                 yield ast.unparse(node)
 
 

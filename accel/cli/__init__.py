@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import accel
 from accel.errors import CheckpointError, MisconfigurationException, RankMismatchError, did_you_mean
+from accel.notices import safe_print
 
 
 class Command(NamedTuple):
@@ -38,7 +39,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The result is 0 for success, 1 for a failed run or findings, and 2 for bad usage or config."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="backslashreplace")  # A narrow console must not cost the user a result.
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
@@ -113,5 +114,5 @@ def _refuse(error: Exception, status: int) -> int:
     if among_ranks and not getattr(error, "on_all_ranks", False):
         raise error  # The supervisor shows it once, and ends the other ranks.
     if not among_ranks or os.environ["RANK"] == "0":
-        print(f"accel: error: {error}", file=sys.stderr)
+        safe_print(f"accel: error: {error}", file=sys.stderr)
     return status

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_ as clip_norm
 from torch.utils.data import DataLoader
 
 import accel
@@ -16,7 +17,7 @@ from accel.loggers import CSVLogger
 from accel.utilities import CheckpointError, MisconfigurationException
 from tests.callbacks.runs import column
 from tests.engine.loops import adamw, engine, loss_of, network, plain, resumable, sgd, train
-from tests.toys import Rows, assert_same_weights, dataset, loader
+from tests.toys import Regression, Rows, assert_same_weights, dataset, fitted, loader, plain_fit
 from tests.trainer.test_closures import Sharpness, plain_sharpness
 
 
@@ -207,3 +208,27 @@ def test_misuse_is_refused():
         with pytest.raises(MisconfigurationException, match=message):
             call()
     assert not list(Path().iterdir())
+
+
+def test_a_users_strategy_overrides_backward_clipping_and_saving_under_both():
+    class Mine(accel.strategies.Strategy):
+        def backward(self, loss, optimizer, *args, **kwargs):
+            super().backward(2 * loss, optimizer, *args, **kwargs)
+
+        def clip_gradients_norm(self, module, optimizer, max_norm, **options):
+            return super().clip_gradients_norm(module, optimizer, 4 * max_norm, **options)
+
+        def save_checkpoint(self, checkpoint, filepath, storage_options=None):
+            super().save_checkpoint({**checkpoint, "mine": True}, filepath)
+
+    class Doubled(Regression):
+        def loss(self, batch):
+            return 2 * super().loss(batch)
+
+    expected = plain_fit(Doubled(lambda p: torch.optim.SGD(p, 0.1, 0.9)), loader(), clip=partial(clip_norm, max_norm=1))
+    fabric, module = engine(strategy=Mine()), Regression(expected.make_optimizer)
+    assert_same_weights(fitted(module, loader(), strategy=Mine(), gradient_clip_val=0.25), expected)
+    assert_same_weights(train(fabric, network(), loader(), clip=0.25), expected.net)
+    module.trainer.save_checkpoint("trainer.ckpt")
+    fabric.save("engine.ckpt", {})
+    assert torch.load("trainer.ckpt")["mine"] and torch.load("engine.ckpt")["mine"]
