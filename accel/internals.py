@@ -47,6 +47,15 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
             setattr(layer, name, convert(buffer))
 
 
+def initializers(layer: nn.Module) -> tuple[Callable[[], Any] | None, Callable[[nn.Module], Any] | None]:
+    """The method that initialises a layer, and for a transformers model the one that initialises each of its layers."""
+    kind = type(layer)  # Wrappers such as peft's forward unknown attributes to the model inside.
+    own = next(
+        (getattr(layer, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(kind, name)), None
+    )
+    return own, getattr(layer, "_init_weights", None) if hasattr(kind, "base_model_prefix") else None
+
+
 def uncompiled(model: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     """For the result of `torch.compile(module)`: that module, and a function that compiles a callable in the same way.
 
@@ -80,6 +89,17 @@ def version(tensor: Tensor) -> int | None:
     Writes through `.data` or NumPy do not raise it.
     """
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def replace_contents(tensor: Tensor, new: Tensor) -> None:
+    """Make `tensor` hold what `new` holds, on any device. It keeps its identity, class and attributes."""
+    swap = getattr(torch._C, "_swap_tensor_impl", None)
+    if swap is not None and not hasattr(tensor, "device_mesh"):
+        swap(tensor, new)  # Unlike the public function, it accepts the weak references that an LSTM keeps.
+        return
+    new.__class__ = type(tensor)
+    vars(new).update({**vars(tensor), **vars(new)})
+    torch.utils.swap_tensors(tensor, new)
 
 
 def storage_is_shared(tensor: Tensor) -> bool:

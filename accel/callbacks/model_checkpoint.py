@@ -55,6 +55,7 @@ class ModelCheckpoint(Checkpoint):
         every_n_epochs: int | None = None,
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
+        trainable_only: bool = False,
     ) -> None:
         self.dirpath = os.path.realpath(local_path(dirpath)) if dirpath else None
         if filename:
@@ -66,6 +67,7 @@ class ModelCheckpoint(Checkpoint):
         self.save_top_k = save_top_k
         self.save_on_exception = save_on_exception
         self.save_weights_only = save_weights_only
+        self.trainable_only = trainable_only
         self.mode = mode
         self.auto_insert_metric_name = auto_insert_metric_name
         if every_n_train_steps is None and train_time_interval is None and every_n_epochs is None:
@@ -333,7 +335,9 @@ class ModelCheckpoint(Checkpoint):
         run = trainer.run_state
         run.hooks.finish_savers()
         with run.fit.scored.in_files(scored) if run.fit else nullcontext():
-            trainer.save_checkpoint(path, weights_only=self.save_weights_only)
+            # A Trainer subclass may override `save_checkpoint` without this argument.
+            options = {"trainable_only": True} if self.trainable_only else {}
+            trainer.save_checkpoint(path, weights_only=self.save_weights_only, **options)
         self._newest_path = path
 
     def _save_last(self, trainer: "Trainer") -> None:

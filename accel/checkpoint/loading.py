@@ -8,7 +8,9 @@ import torch
 
 from accel.checkpoint.atomic import local_path
 from accel.checkpoint.files import read_checkpoint
+from accel.checkpoint.frozen import FROZEN_KEY, check_frozen
 from accel.checkpoint.hyperparameters import instantiate
+from accel.checkpoint.materialize import materialize
 from accel.checkpoint.weights import load_weights
 from accel.errors import CheckpointError
 
@@ -44,7 +46,10 @@ def load_module(
     module = instantiate(cls, checkpoint, "", overrides)
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
-    load_weights(module, checkpoint["state_dict"], module.strict_loading if strict is None else strict, path)
+    strict = module.strict_loading if strict is None else strict
+    load_weights(module, checkpoint["state_dict"], strict, path, checkpoint.get(FROZEN_KEY, ()))
+    materialize(module, torch.device("cpu"))
+    check_frozen(module, checkpoint, path)
     return module.to(map_location) if isinstance(map_location, (str, torch.device)) else module
 
 

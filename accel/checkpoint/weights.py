@@ -2,11 +2,12 @@
 
 import textwrap
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from accel.checkpoint.empty import make_room
 from accel.data.batches import map_tensors
 from accel.errors import CheckpointError
 from accel.internals import set_state_dict_metadata, state_dict_metadata
@@ -18,6 +19,11 @@ def plain_name(name: str) -> str:
 
 def is_sharded(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
+
+
+def whole(tensor: Any) -> Any:
+    """For a sharded tensor, all ranks call this together."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
@@ -33,14 +39,22 @@ def plain_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {plain_name(name): parameter for name, parameter in module.named_parameters(remove_duplicate=False)}
 
 
-def load_weights(module: nn.Module, saved: Mapping[str, Any], strict: bool, path: object) -> None:
+def load_weights(
+    module: nn.Module, saved: Mapping[str, Any], strict: bool, path: object, left_out: Collection[str] = ()
+) -> None:
+    """`left_out` names the weights that `saved` lacks on purpose."""
     live = module.state_dict()
     names = {plain_name(name): name for name in live}
     state = OrderedDict((names.get(plain_name(name), name), value) for name, value in saved.items())
     state.update({name: sharded_like(live[name], value) for name, value in state.items() if name in live})
     set_state_dict_metadata(state, state_dict_metadata(saved))
+    make_room(module, state)
     try:
-        module.load_state_dict(state, strict=strict)
+        result = module.load_state_dict(state, strict=strict and not left_out)
+        if strict and left_out:
+            missing = [name for name in result.missing_keys if plain_name(name) not in left_out]
+            if missing or result.unexpected_keys:
+                raise RuntimeError(f"\nMissing keys: {missing}.\nUnexpected keys: {result.unexpected_keys}.")
     except RuntimeError as error:
         faults = [textwrap.shorten(line, 200) for line in str(error).splitlines()[1:4]] or [str(error)]
         raise CheckpointError(
@@ -53,8 +67,8 @@ def gathered(state: Any, keep: bool) -> Any:
     """Whole tensors for sharded ones. All ranks take part, but only one needs to `keep` them."""
 
     def gather(tensor: Any) -> Tensor | None:
-        whole = tensor.full_tensor() if is_sharded(tensor) else tensor
-        return whole.cpu() if keep else None
+        tensor = whole(tensor)
+        return tensor.cpu() if keep else None
 
     return map_tensors(state, gather)
 
@@ -65,4 +79,6 @@ def sharded_like(like: Any, value: Any) -> Any:
         return value
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(value.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+    return distribute_tensor(
+        value if like.is_meta else value.to(like.device), like.device_mesh, like.placements, src_data_rank=None
+    )

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from accel import internals
 from accel.accelerators import Accelerator
+from accel.checkpoint.empty import empty_parameters
 from accel.distributed.signals import Signals, catch_signals
 from accel.engine import saving
 from accel.engine.core import EngineCore, over_tensors
@@ -195,10 +196,11 @@ class Engine:
 
     @contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Layers built in this block get the precision's dtype and the device. They are initialised in any case."""
+        """Layers built in this block get the precision's dtype and the device, or with `empty_init` no memory yet."""
         self._launched()
         on_device = not self.strategy.sharded and self.device != torch.get_default_device()
-        with self._core.precision.init_context(), self.device if on_device else nullcontext():
+        placement = empty_parameters() if empty_init else self.device if on_device else nullcontext()
+        with self._core.precision.init_context(), placement:
             yield
 
     def to_device(self, obj: T) -> T:

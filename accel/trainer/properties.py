@@ -22,7 +22,6 @@ _LACKING = {
     "predict_loop": "what `predict` returns",
     "precision_plugin": "`trainer.precision` or `trainer.plan`",
     "scaler": "`on_before_optimizer_step`, which sees unscaled gradients",
-    "init_module": "the module's `configure_model` hook",
     "received_sigterm": "a callback's `on_exception`",
 }
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel.callbacks import Callback, Checkpoint
 from accel.checkpoint import hyperparameters
+from accel.checkpoint.frozen import FROZEN_KEY
 from accel.checkpoint.weights import load_weights, plain_parameters
 from accel.engine.optimizer_state import restore_optimizer, restore_scheduler
 from accel.errors import CheckpointError
@@ -62,7 +63,9 @@ def restore_model(run: "RunState", checkpoint: dict[str, Any]) -> None:
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     module.on_load_checkpoint(checkpoint)
-    load_weights(module, checkpoint["state_dict"], module.strict_loading, run.loaded_from)
+    load_weights(
+        module, checkpoint["state_dict"], module.strict_loading, run.loaded_from, checkpoint.get(FROZEN_KEY, ())
+    )
     for hook in run.hooks.of_callbacks("on_load_checkpoint"):
         hook(checkpoint)
     states = dict(checkpoint.get("callbacks", {}))

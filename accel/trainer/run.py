@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from accel.callbacks import Checkpoint
-from accel.checkpoint import hyperparameters
+from accel.checkpoint import frozen, hyperparameters
+from accel.checkpoint.materialize import filled_afterwards, materialize, note_values
 from accel.checkpoint.weights import plain_state_dict
 from accel.engine.memory import explain_out_of_memory
 from accel.notices import notice, warn
@@ -102,16 +103,22 @@ def call_setup_hooks(state: RunState) -> None:
 
 def _place_module(state: RunState, checkpoint: dict[str, Any] | None, stack: ExitStack) -> dict[str, Any] | None:
     module, strategy, trainer = state.module, state.strategy, state.trainer
+    note_values(module)
     state.engine.precision.convert_module(module)
-    if strategy.sharded:  # First, so that each rank reads only its own shards.
-        strategy.setup_module(module)
-    if checkpoint is not None:
-        checkpoint = state.engine.with_shards(checkpoint, state.loaded_from, plain_state_dict(module))
-        if trainer.state.fn == "fit":
-            apply_patch(checkpoint, checkpoint.get("accel", {}).pop("patch", []))
-        restore_model(state, checkpoint)
+    with filled_afterwards(module, strategy.root_device) if checkpoint and strategy.sharded else nullcontext():
+        if strategy.sharded:  # First, so that each rank reads only its own shards.
+            strategy.setup_module(module)
+        if checkpoint is not None:
+            checkpoint = state.engine.with_shards(checkpoint, state.loaded_from, plain_state_dict(module))
+            if trainer.state.fn == "fit":
+                apply_patch(checkpoint, checkpoint.get("accel", {}).pop("patch", []))
+            restore_model(state, checkpoint)
     if not strategy.sharded:
+        materialize(module, strategy.root_device)
         strategy.setup_module(module)
+    frozen.check_frozen(module, checkpoint or {}, state.loaded_from)
+    if trainer.state.fn == "fit" and any(getattr(each, "trainable_only", False) for each in trainer.callbacks):
+        frozen.note_as_built(module, checkpoint)
     if state.outer_trainer is None:  # The outer run may be in the middle of an accumulation window.
         module.zero_grad()
     torchmetrics.connect(module, strategy, stack)

@@ -7,6 +7,7 @@ import torch
 
 from accel.callbacks import Callback, Checkpoint
 from accel.checkpoint import hyperparameters
+from accel.checkpoint.frozen import leave_out_frozen
 from accel.checkpoint.weights import plain_parameters, plain_state_dict
 from accel.data.batches import map_tensors
 from accel.engine.fusion import portable_state
@@ -26,7 +27,7 @@ _LIGHTNING_LAYOUT = "2.6.0"
 _MOST_BYTES_COPIED_IN_CASE = 2**28
 
 
-def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool) -> None:
+def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool, trainable_only: bool = False) -> None:
     """All ranks call this together."""
     run.hooks.finish_savers()
     run.save_logs()
@@ -42,6 +43,8 @@ def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool) -> N
         )
     if not weights_only:
         checkpoint["accel"] = _loop_entries(run)
+    if trainable_only:
+        leave_out_frozen(checkpoint, run.module)
     _gather_shards(run, checkpoint)
     scored, patch = run.engine.ready_to_write([scored, patch])
     patch += _earlier_additions(run, point.rollback) if point and point.rollback else []

@@ -3,7 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from accel.accelerators import Accelerator
 from accel.callbacks import Callback
 from accel.checkpoint.atomic import local_path
+from accel.checkpoint.empty import empty_parameters
 from accel.engine.core import EngineCore
 from accel.engine.optimizers import check_clipping
 from accel.errors import MisconfigurationException
@@ -212,8 +214,19 @@ class Trainer(TrainerProperties):
         self.run_state.attach("predict", model, datamodule, predict=dataloaders)
         return self._run(self._weights_for(model, ckpt_path), weights_only, return_predictions is not False)
 
+    @contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers built in this block get the precision's dtype. With `empty_init`, parameters take no memory yet."""
+        with self.run_state.engine.precision.init_context(), empty_parameters() if empty_init else nullcontext():
+            yield
+
     def save_checkpoint(
-        self, filepath: str | os.PathLike[str], weights_only: bool | None = None, storage_options: Any = None
+        self,
+        filepath: str | os.PathLike[str],
+        weights_only: bool | None = None,
+        storage_options: Any = None,
+        *,
+        trainable_only: bool = False,
     ) -> None:
         """Write a checkpoint atomically. Call it on every rank."""
         if storage_options is not None:
@@ -222,7 +235,7 @@ class Trainer(TrainerProperties):
             raise MisconfigurationException("There is no model to save before fit, validate, test or predict.")
         from accel.trainer.saving import save
 
-        save(self.run_state, filepath, bool(weights_only))
+        save(self.run_state, filepath, bool(weights_only), trainable_only)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print once on each node."""

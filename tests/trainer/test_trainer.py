@@ -225,8 +225,8 @@ def test_weights_that_do_not_fit_are_named():
 
 
 def test_what_lightning_has_and_accel_lacks_names_the_alternative():
-    with pytest.raises(AttributeError, match="configure_model"):
-        trainer().init_module()
+    with pytest.raises(AttributeError, match="on_before_optimizer_step"):
+        _ = trainer().scaler
     with pytest.raises(ImportError, match="dict or list of loaders"):
         from accel.utilities import CombinedLoader  # noqa: F401
 

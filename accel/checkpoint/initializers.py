@@ -1,0 +1,102 @@
+"""Initial values for tensors that were built on the meta device without a record: ask their layers."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel import internals
+from accel.checkpoint.empty import Slot, slots
+from accel.checkpoint.recording import Recorder, is_plain, record_source, recorded_value
+
+_BUILDERS = ("__init__", "setup", "configure_model")
+_KNOWN_PACKAGES = ("torch", "transformers", "accel")
+_WRITES = {name for name in (*dir(nn.init), *dir(Tensor)) if name.endswith("_") and not name.startswith("_")}
+_WRITES -= {"requires_grad_", "share_memory_", "detach_"}
+
+
+def note_initial_values(module: nn.Module, wanted: list[Slot]) -> None:
+    """Record what `reset_parameters`, or transformers, writes to these tensors. No tensor of the module changes."""
+    layers = {id(layer) for slot in wanted for layer, _ in slot.places}
+    doubts: dict[int, str] = {}
+    with _stand_ins(module) as stand_ins, torch.no_grad(), Recorder():
+        _initialize(module, None, layers, doubts)
+    for slot in wanted:
+        stand_in = stand_ins[id(slot.tensor)]
+        value = recorded_value(stand_in) if stand_in.is_meta else record_source(slot.tensor, stand_in.detach().clone)
+        doubt = next((doubts[id(layer)] for layer, _ in slot.places if id(layer) in doubts), None)
+        if value is None:
+            doubt = f"no `reset_parameters` of {type(slot.places[0][0]).__name__} or of a layer around it writes to it"
+        elif is_plain(slot.tensor) and (internals.version(slot.tensor) or 0) > max(value.length, 1):
+            doubt = doubt or "something besides `reset_parameters` wrote to it while it was on the meta device"
+        slot.set_note(doubt or value or "")
+
+
+def _initialize(layer: nn.Module, around: Any, wanted: set[int], doubts: dict[int, str]) -> None:
+    """Children first, as constructors do. `around` is the initializer of the nearest transformers model."""
+    inside = [id(each) for each in layer.modules()]
+    if wanted.isdisjoint(inside):
+        return
+    own, for_members = internals.initializers(layer)
+    around = for_members or around
+    for child in layer.children():
+        _initialize(child, around, wanted, doubts)
+    if own is not None:
+        own()
+    if around is not None:
+        around(layer)
+    writes = None if for_members else _write_in_constructor(type(layer))
+    if writes:
+        name = type(layer).__name__
+        doubts.update(dict.fromkeys(inside, f"{name} sets weights as it is built (`{writes}`), which was lost"))
+
+
+def _write_in_constructor(kind: type) -> str | None:
+    """A call such as `zeros_` in the code that builds a layer, outside `reset_parameters`.
+
+    The meta device keeps no trace of a write through `.data`, so the code is the only evidence.
+    """
+    waiting = [vars(base).get(name) for base in kind.__mro__ for name in _BUILDERS]
+    seen = set()
+    while waiting:
+        function = inspect.unwrap(waiting.pop() or object)
+        if not inspect.isfunction(function) or function in seen:
+            continue
+        seen.add(function)
+        if function.__module__.partition(".")[0] in _KNOWN_PACKAGES:
+            continue
+        names = set(_names(function.__code__)) - {"reset_parameters"}
+        if found := names & _WRITES or (names & {"data"} if names & {"weight", "bias"} else None):
+            return min(found)
+        waiting += [getattr(kind, name, None) or function.__globals__.get(name) for name in sorted(names)]
+    return None
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+@contextmanager
+def _stand_ins(module: nn.Module) -> Iterator[dict[int, Tensor]]:
+    """Whole meta tensors in place of all the module's, which may be shards or hold values already."""
+    everything, stand_ins = slots(module), {}
+    for slot in everything:
+        empty = torch.empty(slot.tensor.shape, dtype=slot.tensor.dtype, device="meta")
+        stand_ins[id(slot.tensor)] = nn.Parameter(empty, False) if isinstance(slot.tensor, nn.Parameter) else empty
+        for layer, name in slot.places:
+            setattr(layer, name, stand_ins[id(slot.tensor)])
+    try:
+        yield stand_ins
+    finally:
+        for slot in everything:
+            layer, name = slot.places[0]
+            stand_ins[id(slot.tensor)] = getattr(layer, name)  # An initializer may assign a new tensor.
+            for layer, name in slot.places:
+                setattr(layer, name, slot.tensor)
