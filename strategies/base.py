@@ -68,7 +68,14 @@ class Strategy:
         self.accelerator, self._parsed_devices, self.parallel_devices = accelerator, parsed, devices
         self.num_nodes = nodes
 
+    def assign_precision(self, precision: str) -> None:
+        """Told the Plan's precision, after the devices."""
+
     # Setting up.
+
+    def has_sharded(self, module: nn.Module) -> bool:
+        """Whether an earlier run has left this module sharded."""
+        return False
 
     def setup_environment(self) -> None:
         """Called at the start of every run, before any of the user's hooks."""

@@ -129,7 +129,7 @@ class ThroughputMonitor(Callback):
             rate = (now[name] - then.get(name, 0)) / max(now["time"] - then["time"], 1e-9)
             values[f"device{self._separator}{_RATES[name]}"] = rate
             if trainer.world_size > 1:
-                values[_RATES[name]] = rate * trainer.world_size
+                values[_RATES[name]] = rate * trainer.strategy.communicator.topology.replicas
             if name == "flops" and self.available_flops:
                 values[f"device{self._separator}mfu"] = rate / self.available_flops
         trainer.run_state.metrics.record({f"{stage}{self._separator}{name}": value for name, value in values.items()})

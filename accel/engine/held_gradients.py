@@ -32,6 +32,13 @@ def of(strategy: Strategy, parameters: list[Tensor]) -> list[Tensor | None]:
     return [holder.grad for holder in strategy.accumulating_parameters(parameters)]
 
 
+def restore(strategy: Strategy, parameters: list[Tensor], shares: list[tuple[list[Tensor | None], float]]) -> None:
+    """Add each saved replica's gradients, times its scale, to those of one replica."""
+    topology = strategy.communicator.topology
+    for gradients, scale in shares[topology.replica :: topology.replicas]:
+        add(strategy, parameters, gradients, scale)
+
+
 def add(strategy: Strategy, parameters: list[Tensor], gradients: list[Tensor | None], scale: float) -> None:
     for holder, gradient in zip(strategy.accumulating_parameters(parameters), gradients, strict=True):
         if gradient is not None:

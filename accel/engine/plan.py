@@ -76,6 +76,7 @@ def make_plan(
     device = splitter.root_device
     requested = parse_precision(precision)
     name = choose_precision(requested, hardware, device, changes)
+    splitter.assign_precision(name)
     if compile and hardware.compile_backend != Accelerator.compile_backend:
         reason = f"the compile backend for {hardware.name()}"
         changes.append(Change("compile", Accelerator.compile_backend, hardware.compile_backend, reason))

@@ -54,6 +54,7 @@ def pack(
         if strategy.sharded or not step.has_unsynced_gradients:
             shared["gradients"] = [parameter.grad for parameter in parameters]  # type: ignore[assignment]
     ranks = strategy.communicator.gather_to_rank_zero("a checkpoint", map_tensors(own, Tensor.cpu))
+    ranks = step.topology.one_per_replica(ranks)
     return {**checkpoint, OWN_KEY: {**shared, "ranks": ranks, "scaler": step.scaler and step.scaler.state_dict()}}
 
 
@@ -106,8 +107,8 @@ def _restore_gradients(saved: dict[str, Any], step: Step) -> bool:
     for parameter, gradient in zip(parameters, saved.get("gradients", [None] * len(parameters)), strict=True):
         parameter.grad = None if gradient is None else sharded_like(parameter, gradient).to(parameter.device)
     if "gradients" in ranks[0]:  # The replicas will take the mean, which must not depend on their number.
-        for share in ranks[topology.replica :: topology.replicas]:
-            held_gradients.add(step.strategy, parameters, share["gradients"], topology.replicas / len(ranks))
+        shares = [(share["gradients"], topology.replicas / len(ranks)) for share in ranks]
+        held_gradients.restore(step.strategy, parameters, shares)
         step.note_unsynced(topology.world_size > 1)
     step.local.note_averaged(parameters)
     return True

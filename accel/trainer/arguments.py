@@ -178,7 +178,3 @@ def check_module(trainer: "Trainer", module: Module, fn: str) -> None:
             "Manual optimization takes no gradient_clip_val or accumulate_grad_batches. Call self.clip_gradients and "
             "optimizer.step() in training_step when they are due."
         )
-    if trainer.strategy.sharded:
-        raise MisconfigurationException(
-            "FSDP needs automatic optimization. Use strategy='ddp' for manual optimization."
-        )

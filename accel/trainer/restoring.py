@@ -23,17 +23,20 @@ class Saved:
     """What the training loop still needs of a checkpoint once the model has been restored."""
 
     ranks: list[dict[str, Any]]
-    """Each saved rank's own state. Empty for a checkpoint of Lightning's, or one from before training began."""
+    """Each saved replica's own state. Empty for a checkpoint of Lightning's, or one from before training began."""
     optimization: dict[str, Any]
+    sharded_gradients: list[Any] | None
+    """The replicas' mean gradients, from a sharded run that was saved inside an accumulation window."""
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any]) -> "Saved":
         keys = ("optimizer_states", "optimizer_parameter_names", "lr_schedulers", SCALER_KEY)
         optimization = {key: checkpoint[key] for key in keys if key in checkpoint}
-        return cls(checkpoint.get("accel", {}).get("ranks", []), optimization)
+        loop = checkpoint.get("accel", {})
+        return cls(loop.get("ranks", []), optimization, loop.get("sharded_gradients"))
 
-    def own(self, rank: int) -> dict[str, Any]:
-        return self.ranks[rank % len(self.ranks)] if self.ranks else {}
+    def own(self, replica: int) -> dict[str, Any]:
+        return self.ranks[replica % len(self.ranks)] if self.ranks else {}
 
 
 def restore_progress(run: "RunState", checkpoint: dict[str, Any]) -> None:
@@ -50,7 +53,7 @@ def restore_progress(run: "RunState", checkpoint: dict[str, Any]) -> None:
     run.progress.load_state_dict(saved["progress"] if saved else progress_in_lightning(checkpoint).state_dict())
     if saved:
         run.metrics.load_state_dict(saved)
-    if own := Saved.of(checkpoint).own(run.strategy.global_rank):
+    if own := Saved.of(checkpoint).own(run.strategy.communicator.topology.replica):
         run.data.load_origins(own)
     logs = list(saved["loggers"] if saved else ())
     for logger in run.trainer.loggers:

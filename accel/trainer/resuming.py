@@ -33,7 +33,7 @@ class Resuming:
     def __init__(self, run: "RunState", saved: Saved | None, window: Window, schedulers: Schedulers) -> None:
         self._run, self._saved, self._window, self._schedulers = run, saved, window, schedulers
         self.is_fresh = saved is None
-        self.changes = HookChanges(run, saved.own(run.strategy.global_rank) if saved else {})
+        self.changes = HookChanges(run, saved.own(run.strategy.communicator.topology.replica) if saved else {})
         self.point: ResumePoint | None = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -97,7 +97,8 @@ def call_setup_hooks(state: RunState) -> None:
             layer.device = strategy.root_device  # Where it is about to be, which is what `setup` wants to know.
     call_everywhere(state, "setup")
     with state.engine.precision.init_context():
-        module.configure_model()
+        if not strategy.has_sharded(module):  # A module stays sharded after a run, and torch cannot shard it again.
+            module.configure_model()
     module.trainer = state.trainer
 
 

@@ -87,15 +87,17 @@ def main_entries(run: "RunState", weights_only: bool = False) -> dict[str, Any]:
 
 
 def _loop_entries(run: "RunState") -> dict[str, Any]:
-    loop, ranks = run.fit, []
+    loop, ranks, gradients = run.fit, [], None
     point = loop.resuming.point if loop else None
     if loop:
-        own = point.own if point else loop.resuming.state_dict()
+        own = dict(point.own if point else loop.resuming.state_dict())
+        gradients = run.engine.ready_to_write(own.pop("sharded_gradients", None))
         own = map_tensors(own, torch.Tensor.cpu) if run.strategy.world_size > 1 else own
         ranks = run.strategy.communicator.gather_to_rank_zero("a checkpoint", own)
     return {
         "progress": (point and point.progress) or run.progress.state_dict(),
-        "ranks": ranks,
+        "ranks": run.strategy.communicator.topology.one_per_replica(ranks),
+        "sharded_gradients": gradients,
         **run.metrics.state_dict(),
         "loggers": [(type(logger).__name__, logger.resume_state()) for logger in run.trainer.loggers],
     }
