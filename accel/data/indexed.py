@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, tee
+from itertools import accumulate, chain, islice, takewhile, tee
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 
+from accel.data.dealing import Dealing
 from accel.data.generators import generators_in, get_state, parts_of, reseed, set_state
 from accel.data.order import Order
 from accel.data.samplers import are_stock, is_stateful, samplers_of
@@ -63,8 +64,8 @@ class IndexedSource(Source):
             indices = islice(indices, max(0, self._total - position))
         elif self._full_round > 1:
             indices = chain.from_iterable(zip(*[indices] * self._full_round, strict=False))
-        indices = indices if limit is None else islice(indices, limit * hands)
-        deals: Iterator[list[Any]] = iter(lambda: list(islice(indices, hands)), [])
+        sizes = islice(Dealing(hands, self.window).sizes_from(position), limit)
+        deals: Iterator[list[Any]] = takewhile(bool, (list(islice(indices, size)) for size in sizes))
         if self._fetch is None:
             deals, for_workers = tee(deals)
             loaded = self._load(for_workers, position)
@@ -80,7 +81,7 @@ class IndexedSource(Source):
                     yield Round(batch, self._count(deal[hand]), True, len(deal), not ahead)
                 elif self.pads:
                     batch = self._fetch_aside(deal[0]) if self._fetch else next(loaded)
-                    yield Round(batch, self._count(deal[0]), False, len(deal), True)
+                    yield Round(batch, self._count(deal[0]), False, len(deal), not ahead)
                 else:
                     yield Round(None, None, False, len(deal), True)
         finally:
@@ -140,9 +141,10 @@ class IndexedSource(Source):
         assert self._twin is not None
         seed, hands, hand = self._order.seed, self._hands, self._hand
         owner = 0 if self.dealt else self._replica
+        starts = accumulate(Dealing(hands, self.window).sizes_from(position), initial=position)
         self._feed.indices = (
-            _Seeded(derive_seed(seed, owner, position + turn * hands + hand), deal[hand if hand < len(deal) else 0])
-            for turn, deal in enumerate(deals)
+            _Seeded(derive_seed(seed, owner, start + hand), deal[hand if hand < len(deal) else 0])
+            for start, deal in zip(starts, deals, strict=False)
             if hand < len(deal) or self.pads
         )
         self._twin.generator.manual_seed(derive_seed(seed, self._replica))

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from accel.data.batches import clone, fingerprint, guess_batch_size
+from accel.data.dealing import Dealing
 from accel.data.generators import PrivateDraws, parts_of
 from accel.data.loader_state import LoaderState
 from accel.data.samplers import comes_from, is_plain, is_stateful, samplers_of, set_epoch
@@ -75,13 +76,14 @@ class IteratedSource(Source):
 
     def rounds(self, position: int, limit: int | None) -> Generator[Round, None, None]:
         hands, ahead = self._hands, self._ahead
-        end = float("inf") if limit is None else position + limit * hands
+        dealing = Dealing(hands, self.window)
+        end = float("inf") if limit is None else dealing.advance(position, limit)
         try:
             while position < end:
                 self._read_up_to(min(end, position + (1 + self.lookahead) * hands))
                 if len(ahead) < self._full_round:
                     return
-                deal = [ahead.popleft() for _ in range(min(hands, len(ahead)))]
+                deal = [ahead.popleft() for _ in range(min(dealing.size_at(position), len(ahead)))]
                 position += len(deal)
                 self.rounds_ahead = int(min(len(ahead), end - position)) // self._full_round
                 present = self._hand < len(deal)

@@ -45,6 +45,14 @@ class Source(ABC):
     """How many rounds to read ahead."""
     rounds_ahead = 0
     """How many rounds are known to follow the one given last. It is less than `lookahead` only near the end."""
+    window: int | None = None
+    """The batches in an optimizer step, where that is fixed."""
+    _full_round = 1
+    """An epoch is cut to a multiple of this many batches."""
+
+    def fix_window(self, window: int) -> None:
+        """End a round wherever a step ends. Under `drop_last` the stream then drops a short step, not a short round."""
+        self.window, self._full_round = window, 1
 
     @abstractmethod
     def length(self) -> int | None:

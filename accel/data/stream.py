@@ -8,6 +8,8 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
 from accel.data.batches import clone, compact, fingerprint
+from accel.data.dealing import Dealing
+from accel.data.global_batch import GlobalBatch
 from accel.data.sources import Parallelism, Round, Source
 from accel.errors import MisconfigurationException
 from accel.notices import warn
@@ -25,9 +27,20 @@ class _Opening(NamedTuple):
 
 
 class Stream:
-    """With `pad`, a rank without a batch repeats one, which comes with `present=False`. Without, its stream ends."""
+    """With `pad`, a rank without a batch repeats one, which comes with `present=False`. Without, its stream ends.
 
-    def __init__(self, source: Source, strategy: Parallelism, limit: float, limit_name: str, pad: bool) -> None:
+    `limit` counts rounds, or with a `global_batch`, optimizer steps.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        strategy: Parallelism,
+        limit: float,
+        limit_name: str,
+        pad: bool,
+        global_batch: GlobalBatch | None = None,
+    ) -> None:
         self.source, self._strategy, self._pad = source, strategy, pad
         self._limit, self._limit_name = limit, limit_name
         self._communicator, self._replicas = strategy.communicator, strategy.communicator.topology.replicas
@@ -35,19 +48,29 @@ class Stream:
         source.lookahead = 2 if source.pads and not source.dealt else 1
         self.lanes = (self._replicas if source.dealt else 1) * strategy.batches_per_step
         """How far a full round moves the position."""
+        self.global_batch, self.dealing = global_batch, Dealing(self.lanes, global_batch and global_batch.window)
+        if global_batch:
+            source.fix_window(global_batch.window)
         self.measure()
 
     def measure(self) -> None:
         """Set `num_batches`, the rounds in an epoch, which is infinite where unknown."""
         length = self.source.length()
-        rounds = math.inf if length is None else math.ceil(length / self.lanes)
+        whole_steps, per_step = self.global_batch and self.global_batch.drop_last, self.dealing.rounds_per_window
+        if whole_steps and length is not None:
+            length -= length % (self.dealing.window or 1)
+        rounds = math.inf if length is None else self.dealing.rounds_until(length)
         if not self.source.dealt:
             rounds = max(self._communicator.gather("the loaders' lengths", rounds))
-        self._cap = None if self._limit == 1 and isinstance(self._limit, float) else self._rounds_allowed(rounds)
+        self._cap: float | None = None
+        if self._limit != 1 or isinstance(self._limit, int):
+            self._cap = per_step * self._allowed(rounds if rounds == math.inf else math.ceil(rounds / per_step))
+        if whole_steps and rounds != math.inf:
+            self._cap = rounds if self._cap is None else min(rounds, self._cap)
         self.num_batches = min(rounds, math.inf if self._cap is None else self._cap)
         self.num_batches = self.num_batches if self.num_batches == math.inf else int(self.num_batches)
 
-    def _rounds_allowed(self, rounds: float) -> int:
+    def _allowed(self, rounds: float) -> int:
         if isinstance(self._limit, int):
             return self._limit
         if rounds == math.inf:
@@ -71,7 +94,10 @@ class Stream:
     def state_dict(self) -> dict[str, Any]:
         source = self.source
         kind = {"kind": type(source).__name__, "dealt": source.dealt, "batch_size": source.batch_size}
-        return {**kind, "length": source.length(), "state": source.state()}
+        return {**kind, "split": self._split(), "length": source.length(), "state": source.state()}
+
+    def _split(self) -> dict[str, int] | None:
+        return self.global_batch and {**self.global_batch._asdict(), "lanes": self.lanes}
 
     def load_state_dict(self, state: dict[str, Any], epoch: int, position: int | None, replicas: int) -> int:
         """Return to `position` in `epoch`, or with None, to its end. `replicas` is how many saved. All ranks call this.
@@ -119,16 +145,38 @@ class Stream:
                 f"The loader had {saved['length']} batches and now has {source.length()}, so some may be repeated "
                 "or lost."
             )
+        if self.global_batch and saved.get("split") != self._split():
+            self._check_new_split(self.global_batch, saved.get("split"), position, way_out)
         return position
+
+    def _check_new_split(self, now: GlobalBatch, saved: dict[str, int] | None, position: int, way_out: str) -> None:
+        if saved and saved["batch_size"] != now.batch_size and not self.source.batch_size:
+            raise MisconfigurationException(
+                f"The checkpoint is from the middle of an epoch in batches of {saved['batch_size']}, and this kind of "
+                f"loader cannot find that place in batches of {now.batch_size}. {way_out}"
+            )
+        if position % now.window:
+            raise MisconfigurationException(
+                f"The checkpoint stopped inside what would be a step of global_batch_size={now.samples}, and its "
+                f"batches were split in another way. {way_out}"
+            )
 
     def batches(self, position: int = 0, done: int = 0, most: float | None = None) -> Generator[Round, None, None]:
         """The rest of the epoch that the source has begun, after `done` rounds and up to `most` in all."""
+        rounds = self._rounds(position, done, most)
+        return (
+            _checking_sizes(rounds, self.global_batch, self._strategy.batches_per_step) if self.global_batch else rounds
+        )
+
+    def _rounds(self, position: int, done: int, most: float | None) -> Generator[Round, None, None]:
         strategy = self._strategy
         cap = min((bound for bound in (self._cap, most) if bound is not None), default=math.inf)
-        limit = None if cap == math.inf else max(0, int(cap) - done) * strategy.batches_per_step
+        limit = None if cap == math.inf else max(0, int(cap) - done)
+        if limit and strategy.batches_per_step > 1:
+            limit = self.dealing.advance(position, limit) - position
         with closing(self.source.rounds(position, limit)) as rounds:
             if strategy.batches_per_step > 1:
-                yield from self._merged(rounds)
+                yield from self._merged(rounds, position)
             elif self._replicas == 1:
                 yield from rounds
             elif self.source.dealt:
@@ -136,8 +184,9 @@ class Stream:
             else:
                 yield from self._each_its_own(rounds, position, limit)
 
-    def _merged(self, rounds: Iterator[Round]) -> Iterator[Round]:
-        while group := list(islice(rounds, self._strategy.batches_per_step)):
+    def _merged(self, rounds: Iterator[Round], position: int) -> Iterator[Round]:
+        sizes = Dealing(self._strategy.batches_per_step, self.dealing.window).sizes_from(position)
+        while group := list(islice(rounds, next(sizes))):
             batch = self._strategy.merge_batches([each.batch for each in group])
             samples = None if group[0].samples is None else sum(each.samples or 0 for each in group)
             yield Round(batch, samples, True, len(group), group[-1].last)
@@ -195,3 +244,20 @@ class Stream:
             return flags > 0 if senders > 1 else self._communicator.any(what, flag)
 
         return answer
+
+
+def _checking_sizes(
+    rounds: Generator[Round, None, None], wanted: GlobalBatch, merged: int
+) -> Generator[Round, None, None]:
+    """A batch sampler or a loader's workers may give short batches before the epoch's end."""
+    warned = False
+    with closing(rounds):
+        for each in rounds:
+            expected = wanted.batch_size * (each.span if merged > 1 else 1)
+            if each.present and not each.last and each.samples not in (None, expected) and not warned:
+                warned = True
+                warn(
+                    f"The loader gave {each.samples} samples in place of {expected} before the epoch's end, so that "
+                    f"step does not have global_batch_size={wanted.samples}. Make its batches equal, as drop_last does."
+                )
+            yield each

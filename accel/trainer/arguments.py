@@ -54,6 +54,16 @@ def whole(name: str, value: Any, least: int, default: Any = None) -> Any:
     return int(value)
 
 
+def global_batch(value: Any, accumulate_grad_batches: int) -> int | None:
+    samples = whole("global_batch_size", value, 1)
+    if samples and accumulate_grad_batches != 1:
+        raise MisconfigurationException(
+            f"global_batch_size={samples} works out the accumulation, so it cannot go with "
+            f"accumulate_grad_batches={accumulate_grad_batches}. Use accumulate_grad_batches=1 with it."
+        )
+    return samples
+
+
 def batch_limit(name: str, value: Any) -> int | float:
     """An int is a number of batches, and a float a share of them."""
     if value is None:

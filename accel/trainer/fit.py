@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, NoReturn
 from accel.callbacks import Checkpoint, EarlyStopping
 from accel.data.sources import Round
 from accel.distributed.signals import catch_signals
+from accel.errors import MisconfigurationException
 from accel.notices import notice, warn
 from accel.trainer.accumulators import close
 from accel.trainer.automatic import AutomaticOptimization
 from accel.trainer.calls import fitted
+from accel.trainer.data_wait import DataWait
 from accel.trainer.evaluate import Interrupted, evaluate
 from accel.trainer.finding import checkpoint_folders
 from accel.trainer.flags import Flags, validates_this_epoch, validation_interval
@@ -51,7 +53,10 @@ class FitLoop:
         )
         self.window, self.generators = self.optimization.window, run.engine.generators
         self.schedulers, self.scored = Schedulers(run), ScoredWeights(run)
+        if self.trainer.global_batch_size:
+            run.data.streams("train")  # This sets the accumulation, which must not be saved as a change by a hook.
         self.resuming = Resuming(run, saved, self.window, self.schedulers)
+        self._data_wait = DataWait(lambda: run.engine.accelerator.synchronize(run.strategy.root_device))
         self._validated_at = -1
         self._has_trained = False
         self.metrics.of_training_batches.clear()
@@ -75,7 +80,7 @@ class FitLoop:
             self.metrics.enter_hooks(self.metrics.of_training_hooks)
             self.resuming.changes.call_start_hook("on_train_start")
             with self._replicas_apart():
-                self.resuming.restore_after_train_start()
+                self._restore_after_train_start()
                 self.strategy.check_optimizers(trainer.optimizers)
                 self.flags.share()
                 self._say_if_done()
@@ -112,6 +117,19 @@ class FitLoop:
         yield
         if alike:
             self.generators.load_state_dict(communicator.broadcast("the end of training", self.generators.state_dict()))
+
+    def _restore_after_train_start(self) -> None:
+        accumulation = self.trainer.accumulate_grad_batches
+        self.resuming.restore_after_train_start()
+        (stream,) = self.run.data.streams("train")
+        if not stream.global_batch:
+            return
+        self.trainer.accumulate_grad_batches = accumulation  # The saved run may have split its steps in another way.
+        if self.window.batches and not self.progress.position % stream.global_batch.window:
+            raise MisconfigurationException(
+                "The checkpoint is from the middle of an optimizer step of another size than global_batch_size="
+                f"{stream.global_batch.samples}. Resume as it was saved, or from a checkpoint saved after a step."
+            )
 
     def _say_if_done(self) -> None:
         trainer, progress = self.trainer, self.progress
@@ -160,7 +178,11 @@ class FitLoop:
         exchanges_flags = self.flags.need_own_exchange()
 
         with closing(stream.batches(progress.position, progress.batch_idx)) as batches:
-            for deal in timed_batches(run, batches):
+            for deal in self._data_wait.watch(timed_batches(run, batches), self.trainer.train_dataloader):
+                if stream.global_batch and self.trainer.accumulate_grad_batches != stream.dealing.rounds_per_window:
+                    raise MisconfigurationException(
+                        "A hook changed accumulate_grad_batches, which global_batch_size sets. Drop one of them."
+                    )
                 index = self._begin_batch(deal)
                 with _NOT_PADDING if deal.present else padding(run):
                     batch = transfer(deal.batch, 0)
@@ -202,7 +224,11 @@ class FitLoop:
             self._step_schedulers("step", plateau=False)
         if deal.last:
             self._step_schedulers("epoch", plateau=False)
-        if interval:
+        if interval and self.trainer.global_batch_size:
+            by_epoch = self.trainer.check_val_every_n_epoch
+            steps = math.ceil(progress.batch_idx / self.window.size) if by_epoch else progress.rounds_stepped
+            progress.validation_due = stepped and steps % interval == 0
+        elif interval:
             counted = progress.batch_idx if self.trainer.check_val_every_n_epoch else progress.total_batches
             progress.validation_due = counted % interval == 0
         else:

@@ -66,13 +66,16 @@ def validates_this_epoch(trainer: "Trainer") -> bool:
 
 
 def validation_interval(trainer: "Trainer") -> int | None:
-    """The batches between validations in this epoch; 0 for its end only, None for none by count."""
+    """The batches, or global batches, between validations in this epoch; 0 for its end only, None for none by count."""
     interval, batches = trainer.val_check_interval, trainer.num_training_batches
+    what = "global batches" if trainer.global_batch_size else "batches that each rank has"
+    if trainer.global_batch_size and batches != math.inf:
+        batches = math.ceil(batches / trainer.accumulate_grad_batches)
     if not trainer.enable_validation or isinstance(interval, timedelta):
         return None
     if isinstance(interval, int) and interval > batches and trainer.check_val_every_n_epoch:
         raise MisconfigurationException(
-            f"val_check_interval={interval} is more than the {batches} batches that each rank has in an epoch. "
+            f"val_check_interval={interval} is more than the {batches} {what} in an epoch. "
             "Lower it, or count across epochs with check_val_every_n_epoch=None."
         )
     if isinstance(interval, float) and interval < 1 and batches == math.inf:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from accel.data.global_batch import divisors, split_global_batch
 from accel.data.loaders import flatten, is_unshuffled, make_source
+from accel.data.sources import Source
 from accel.data.stream import Stream
 from accel.errors import MisconfigurationException
-from accel.notices import notice
+from accel.notices import notice, warn
 from accel.randomness import PrivateRandomness, get_host_state
 from accel.trainer.calls import overrides
 from accel.trainer.hooks import DataHooks
@@ -75,7 +77,35 @@ class Splits:
             if not self._said_unshuffled:
                 notice("The training loader does not shuffle, and accel keeps its order. Lightning would shuffle it.")
             self._said_unshuffled = True
+        if training and self._trainer.global_batch_size:
+            return [self._in_global_batches(self._trainer.global_batch_size, given, sources[0], limit)]
         return [Stream(source, strategy, limit, name, pad=training or strategy.sharded) for source in sources]
+
+    def _in_global_batches(self, samples: int, loader: Any, source: Source, limit: float) -> Stream:
+        """Also sets `accumulate_grad_batches`, to the rounds that a step takes."""
+        trainer = self._trainer
+        split = split_global_batch(samples, loader, source.dealt, trainer.strategy.communicator)
+        stream = Stream(source, trainer.strategy, limit, "limit_train_batches", pad=True, global_batch=split)
+        rounds = stream.dealing.rounds_per_window
+        if rounds > 1 and not trainer.lightning_module.automatic_optimization:
+            share = split.batch_size * split.window
+            sizes = [size for size in divisors(share) if size * stream.lanes >= share]
+            raise MisconfigurationException(
+                f"global_batch_size={samples} takes {rounds} batches of {split.batch_size} on each rank, and manual "
+                f"optimization does not accumulate. Use a batch size out of {sizes}, or drop global_batch_size."
+            )
+        if split.window < stream.lanes:
+            notice(
+                f"global_batch_size={samples} gives batches of {split.batch_size} to only {split.window} of "
+                f"{stream.lanes} devices. A smaller batch size would use them all."
+            )
+        if split.drop_last and source.length() is None:
+            warn(
+                "The loader has no length, so drop_last drops only a short batch, and an epoch's last step may have "
+                f"fewer than global_batch_size={samples} samples. Give the dataset a `__len__`."
+            )
+        trainer.accumulate_grad_batches = rounds
+        return stream
 
     def _ask(self, split: str, limit: float) -> tuple[Any, float]:
         """The loaders may depend on the epoch and on chance, and a resumed run must still get the same ones."""
@@ -122,7 +152,7 @@ class Splits:
             position = progress.position if progress.epoch_started and not progress.is_last_batch else None
             found = stream.load_state_dict(state["data"], progress.epoch, position, saved_replicas)
             if position is not None:
-                progress.move_to(found, stream.lanes)
+                progress.position, progress.batch_idx = found, stream.dealing.rounds_until(found)
 
     def drawing_alike(self) -> AbstractContextManager[Any]:
         """For hooks that may reshuffle the data: ranks that were seeded alike draw what rank 0 draws."""

@@ -1,6 +1,5 @@
 """Where a run stands: plain counters and flags."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -47,10 +46,6 @@ class Progress:
     def restart_epoch(self) -> None:
         self.batch_idx = self.position = 0
         self.epoch_started = self.is_last_batch = self.validation_due = self.epoch_finished = False
-
-    def move_to(self, position: int, lanes: int) -> None:
-        """`lanes` is how far a full round of batches moves the position."""
-        self.position, self.batch_idx = position, math.ceil(position / lanes)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -65,6 +65,7 @@ class Trainer(TrainerProperties):
         enable_model_summary: bool | None = None,
         enable_autolog_hparams: bool = True,
         accumulate_grad_batches: int = 1,
+        global_batch_size: int | None = None,
         gradient_clip_val: int | float | None = None,
         gradient_clip_algorithm: str | None = None,
         deterministic: bool | str | None = None,
@@ -106,6 +107,7 @@ class Trainer(TrainerProperties):
         self.num_sanity_val_steps = math.inf if sanity_steps == -1 else sanity_steps
         self.log_every_n_steps = check.whole("log_every_n_steps", log_every_n_steps, 0, 50)
         self.accumulate_grad_batches = check.whole("accumulate_grad_batches", accumulate_grad_batches, 1, 1)
+        self.global_batch_size = check.global_batch(global_batch_size, self.accumulate_grad_batches)
         reload = reload_dataloaders_every_n_epochs
         self.reload_dataloaders_every_n_epochs = check.whole("reload_dataloaders_every_n_epochs", reload, 0, 0)
         check_clipping(gradient_clip_val, gradient_clip_algorithm)
