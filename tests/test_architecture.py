@@ -27,13 +27,14 @@ LAYERS = [
     {"notices": (), "errors": ()},
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-ON_TOP = ("migration", "simulation", "operators", "export", "testing", "demos")
+ON_TOP = ("compat", "migration", "simulation", "operators", "export", "testing", "demos")
 # These stand in for the insides of torch and of vendors' libraries, or adapt to them.
 KNOWS_INSIDES = (
     "internals.py",
     "trainer/torchmetrics.py",
     "accelerators/xla.py",
     "strategies/xla.py",
+    "compat/",
     "migration/",
     "simulation/",
     "operators/",
@@ -61,6 +62,8 @@ def is_allowed(own, other, kind):
     if own not in DEPTHS or own == other or other == "configs":
         return True
     if own == "cli" or (own in ("trainer", "config") and (other, kind) == ("migration", "lazily")):
+        return True
+    if other == "compat" and (kind == "lazily" or own == "utilities"):
         return True
     if own in ("callbacks", "loggers") and (other, kind) == ("trainer", "types"):
         return True
