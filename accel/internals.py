@@ -1,6 +1,7 @@
 """Every private torch API that the core uses. Each is looked up when it is needed, and has a public fall-back."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from importlib import import_module
 from typing import Any
 
@@ -194,3 +195,83 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     """The schedulers that a SequentialLR or a ChainedScheduler holds, found by type in any list or tuple."""
     lists = (value for value in getattr(scheduler, "__dict__", {}).values() if isinstance(value, list | tuple))
     return [item for items in lists for item in items if isinstance(item, torch.optim.lr_scheduler.LRScheduler)]
+
+
+# Compiling. torch's compiler is slow to import, so only these functions do.
+
+_TRACING = {
+    # By default Dynamo overlooks a hook added to a layer, and changes to a tensor whose dict has not changed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "use_numpy_random_stream": True,  # Else NumPy's draws would come from torch's generator.
+    "allow_unspec_int_on_nn_module": True,  # A counter on a module becomes an input once it has changed.
+}
+
+
+def traces_backward() -> bool:
+    """Whether Dynamo can put `torch.autograd.grad` into a graph."""
+    return hasattr(import_module("torch._dynamo").config, "trace_autograd_ops")
+
+
+def tracing(**more: Any) -> AbstractContextManager[Any]:
+    """A block in which Dynamo guards all that it reads, and Inductor draws the random numbers that eager code would."""
+    dynamo, stack = import_module("torch._dynamo").config, ExitStack()
+    stack.enter_context(dynamo.patch({key: value for key, value in (_TRACING | more).items() if hasattr(dynamo, key)}))
+    stack.enter_context(import_module("torch._inductor.config").patch(fallback_random=True))
+    return stack
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile` raises when it cannot compile a function, before any of it has run."""
+    errors = import_module("torch._dynamo.exc")
+    return tuple(getattr(errors, name, RuntimeError) for name in ("TorchDynamoException", "FailOnRecompileLimitHit"))
+
+
+def compile_graph(backend: Any, options: dict[str, Any], graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+    """Give one of Dynamo's graphs to a backend, as `torch.compile(backend=..., options=...)` does."""
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(None, options, None)(graph, inputs)
+    return import_module("torch._dynamo").lookup_backend(backend)(
+        graph, inputs, **({"options": options} if options else {})
+    )
+
+
+def is_restart(error: Exception) -> bool:
+    """Whether a backend raised this to make Dynamo trace again."""
+    return isinstance(error, import_module("torch._dynamo.exc").RestartAnalysis)
+
+
+def fix_shape(tensor: Tensor) -> None:
+    """Make the next trace take this tensor's shape as a constant, whatever shapes earlier ones saw."""
+    import_module("torch._dynamo").mark_static(tensor)
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, made to run a compiled version whose guards hold, or else its own code.
+
+    It leaves out `torch.compile`'s wrapper, which takes as long as a small model's step.
+    """
+    frames = import_module("torch._dynamo.eval_frame")
+    set_callback = getattr(torch._C._dynamo.eval_frame, "set_eval_frame", None)
+    if set_callback is None or not hasattr(frames, "_stance"):
+        return function
+
+    def run(*args: Any) -> Any:
+        previous = set_callback(False if frames._stance.stance != "force_eager" else None)
+        try:
+            return function(*args)
+        finally:
+            set_callback(previous)
+
+    return run
+
+
+def gradient_hooks(parameters: list[Tensor]) -> list[Any]:
+    """The functions that autograd calls with these parameters' gradients. [None] if torch does not tell."""
+    try:
+        hooked = [each for each in parameters if each._backward_hooks or each._post_accumulate_grad_hooks]
+    except AttributeError:
+        return [None]
+    kinds = (hooks for each in hooked for hooks in (each._backward_hooks, each._post_accumulate_grad_hooks) if hooks)
+    return [hook for hooks in kinds for hook in hooks.values()] if hooked else []

@@ -1,6 +1,10 @@
 """The abstract Accelerator: six methods to write, and a working default for every other hardware fact."""
 
+import os
+import shutil
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -111,6 +115,25 @@ class Accelerator(ABC):
     def substitute_optimizer(self, optimizer: Optimizer) -> Optimizer | None:
         """The vendor's optimizer over the same parameters and hyperparameters, or None to keep this one."""
         return None
+
+    def compile_obstacle(self, device: torch.device) -> str | None:
+        """Why `compile_backend` cannot work on this machine, or None where it can."""
+        if self.compile_backend != "inductor" or device.type != "cpu":
+            return None
+        compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+        return None if shutil.which(compiler) else f"the C++ compiler {compiler!r} is missing; install it, or set CXX"
+
+    def step_options(self, device: torch.device) -> dict[str, Any]:
+        """The options that `compile_backend` gets for the programs of `compile="step"`."""
+        # Inductor otherwise calls its kernels from Python, which takes longer than a small model's kernels.
+        return {"cpp_wrapper": True} if self.compile_backend == "inductor" and device.type == "cpu" else {}
+
+    def replaying(self, program: Callable[..., Any], kept: list[bool], device: torch.device) -> Callable[..., Any]:
+        """A compiled `program`, made to replay a recording of its kernels if the device has such graphs.
+
+        `kept` marks the arguments that stay at one address, such as weights. A later call must not change the results.
+        """
+        return program
 
     def move_module(self, module: torch.nn.Module, device: torch.device) -> None:
         torch.nn.Module.to(module, device)

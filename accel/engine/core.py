@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from accel.checkpoint.weights import gathered
 from accel.data.batches import map_tensors
 from accel.engine import fusion
 from accel.engine.generators import Generators
-from accel.engine.plan import make_plan
+from accel.engine.plan import forward_only, make_plan
 from accel.engine.precision import Precision, parse_precision
+from accel.engine.programs import compile_forward
 from accel.engine.scaler import LossScaler
 from accel.engine.step import Step
 from accel.notices import Change, notice
@@ -36,7 +37,7 @@ class EngineCore:
         strategy: str | Strategy,
         precision: str | int | None,
         num_nodes: int,
-        compile: bool,
+        compile: bool | Literal["step"],
         fused_optimizers: bool,
         sync_batchnorm: bool,
     ) -> None:
@@ -46,6 +47,11 @@ class EngineCore:
         self._may_use_tf32 = parse_precision(precision) == "auto"
         self._fused_optimizers, self._sync_batchnorm = fused_optimizers, sync_batchnorm
         self._announced = False
+        self.compiles_step = compile == "step" and self.plan.compile_backend is not None
+        self.may_join_step = self.compiles_step and not any(
+            change == forward_only(change.reason) for change in self.plan.changes
+        )
+        """Whether the hardware and the precision allow one program for the whole step."""
 
     def start(self) -> None:
         """Start the other ranks if nobody has, and set up this rank's device."""
@@ -70,9 +76,16 @@ class EngineCore:
             self.plan = replace(self.plan, changes=(*self.plan.changes, change))
             notice(f"  {change}")
 
+    def leave_step_apart(self, reason: str) -> None:
+        """Before the start: `compile="step"` will compile the forward pass only."""
+        self.may_join_step = False
+        self.plan = replace(self.plan, changes=(*self.plan.changes, forward_only(reason)))
+
     @property
     def compiler(self) -> Callable[[Any], Any] | None:
         backend = self.plan.compile_backend
+        if self.compiles_step:
+            return partial(compile_forward, backend=backend, announce=self.announce)
         return partial(torch.compile, backend=backend) if backend else None
 
     def synchronize_batchnorm(self, module: nn.Module) -> list[nn.Module]:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ class Engine:
         devices: list[int] | str | int = "auto",
         num_nodes: int = 1,
         precision: str | int | None = None,
-        compile: bool = False,
+        compile: bool | Literal["step"] = False,
         fused_optimizers: bool = True,
         sync_batchnorm: bool = False,
         callbacks: Any = None,
@@ -57,6 +57,8 @@ class Engine:
             raise MisconfigurationException("The Engine has no `plugins`. Use `precision`, or subclass a strategy.")
         options = (precision, num_nodes, compile, fused_optimizers, sync_batchnorm)
         self._core = EngineCore(accelerator, devices, strategy, *options)
+        if self._core.may_join_step:
+            self._core.leave_step_apart("your loop calls backward and the optimizer; a Trainer can join them")
         self._callbacks, self.loggers = _listed(callbacks), _listed(loggers)
         self._loop: OwnLoop | None = None
         self._signals: Signals | None = None

@@ -90,6 +90,24 @@ def _is_patched(optimizer: Optimizer) -> bool:
     return function is not None
 
 
+class StockStep:
+    """Tells whether an optimizer's `step` is still torch's own, and remembers the function that it found so."""
+
+    def __init__(self) -> None:
+        self._function: Any = None
+
+    def __call__(self, optimizer: Optimizer) -> bool:
+        function = _step_function(optimizer)
+        if function is not self._function and not _is_patched(optimizer):
+            self._function = function
+        return function is self._function
+
+
+def is_observed(optimizer: Optimizer) -> bool:
+    """Whether a profiler, or any hook but the guard's, expects `optimizer.step` to be called."""
+    return internals.step_observers(optimizer) != (_GUARD in vars(optimizer))
+
+
 def _kernel_arguments(group: dict[str, Any], state: dict[Tensor, Any]) -> list[list[Tensor]]:
     """Empty unless the group is the usual one: plain parameters of one kind, each with a gradient and its moments."""
     parameters = group["params"]
@@ -168,18 +186,14 @@ class _Guard:
     def __init__(self, optimizer: Optimizer, device: torch.device, may_unfuse: bool) -> None:
         self._device, self._may_unfuse = device, may_unfuse
         self._layouts: dict[int, tuple[Any, ...]] = {}  # By a parameter's id: what was found fit for the kernel.
-        self._stock_step: Any = None
+        self._is_stock = StockStep()
         vars(optimizer)[_GUARD] = self
         optimizer.register_step_pre_hook(self._before_step)
 
     def may_skip_step(self, optimizer: Optimizer) -> bool:
         """Whether no patch, no profiler and no hook but this guard's expects `optimizer.step` to be called."""
-        if not self._may_unfuse or internals.step_observers(optimizer) != 1:
-            return False
-        function = _step_function(optimizer)
-        if function is not self._stock_step and type(optimizer) in (Adam, AdamW) and not _is_patched(optimizer):
-            self._stock_step = function
-        return function is self._stock_step
+        plain = self._may_unfuse and type(optimizer) in (Adam, AdamW)
+        return plain and not is_observed(optimizer) and self._is_stock(optimizer)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

@@ -1,17 +1,18 @@
 """The Plan: how a run will use the hardware, decided from what was asked and what is there."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from accel import internals
 from accel.accelerators import Accelerator
 from accel.accelerators import registry as accelerators
 from accel.distributed.cluster import Cluster, check_cluster, detect_cluster
 from accel.engine.precision import dtype_of, parse_precision, with_dtype
 from accel.errors import MisconfigurationException
 from accel.notices import Change
-from accel.strategies import Strategy
+from accel.strategies import SingleDeviceStrategy, Strategy
 from accel.strategies import registry as strategies
 
 
@@ -57,11 +58,15 @@ def make_plan(
     strategy: str | Strategy = "auto",
     precision: str | int | None = None,
     num_nodes: int = 1,
-    compile: bool = False,
+    compile: bool | Literal["step"] = False,
 ) -> tuple[Plan, Strategy]:
     """Decide from the accelerator's answers alone: this builds no model, starts no process and moves no tensor."""
     if isinstance(num_nodes, bool) or not isinstance(num_nodes, int) or num_nodes < 1:
         raise MisconfigurationException(f"num_nodes is a whole number from 1 up, not {num_nodes!r}.")
+    if not isinstance(compile, bool) and compile != "step":
+        raise MisconfigurationException(
+            f"compile is False, True (the forward pass) or 'step' (with backward and the update), not {compile!r}."
+        )
     hardware = accelerators.resolve(accelerator)
     cluster = detect_cluster()
     parsed, chosen = _choose_devices(hardware, devices, cluster)
@@ -77,6 +82,11 @@ def make_plan(
     requested = parse_precision(precision)
     name = choose_precision(requested, hardware, device, changes)
     splitter.assign_precision(name)
+    if compile == "step" and (obstacle := hardware.compile_obstacle(device)):
+        changes.append(Change("compile", "step", "nothing", obstacle))
+        compile = False
+    elif compile == "step" and (obstacle := _whole_step_obstacle(splitter, name)):
+        changes.append(forward_only(obstacle))
     if compile and hardware.compile_backend != Accelerator.compile_backend:
         reason = f"the compile backend for {hardware.name()}"
         changes.append(Change("compile", Accelerator.compile_backend, hardware.compile_backend, reason))
@@ -94,6 +104,21 @@ def make_plan(
         settings=tuple(hardware.process_settings()),
     )
     return plan, splitter
+
+
+def forward_only(reason: str) -> Change:
+    """What `compile="step"` becomes where it does what `compile=True` does."""
+    return Change("compile", "step", "forward and backward, each by itself", reason)
+
+
+def _whole_step_obstacle(strategy: Strategy, precision: str) -> str | None:
+    if type(strategy) is not SingleDeviceStrategy:
+        return f"the {strategies.name_of(strategy)} strategy takes part in the backward pass"
+    if precision == "16-mixed":
+        return "the loss scaler decides between the backward pass and the update; bf16-mixed needs none"
+    if not internals.traces_backward():
+        return f"torch {torch.__version__} cannot trace a backward pass; 2.13 can"
+    return None
 
 
 def _choose_devices(hardware: Accelerator, devices: Any, cluster: Cluster | None) -> tuple[Any, list[torch.device]]:

@@ -13,6 +13,7 @@ from accel.errors import MisconfigurationException
 from accel.notices import warn
 from accel.strategies.base import parameters_of
 from accel.trainer.calls import overrides
+from accel.trainer.compiled import CompiledStep
 from accel.trainer.module import Module
 from accel.trainer.optimization import Optimization
 
@@ -37,10 +38,15 @@ class AutomaticOptimization(Optimization):
         self._weighted_loss: Any = 0.0
         self._outputs: dict[str, Any] | None = None
         self._has_begun = False
+        self._compiled = CompiledStep(run, self.training_step) if run.engine.compiles_step else None
+        if self._compiled:
+            self.training_step = self._compiled.training_step
 
     def run_batch(self, batch: Any, batch_idx: int, deal: Round) -> tuple[Any, bool]:
         opens, closes = self.window.add_batch(self.trainer.accumulate_grad_batches, deal.last)
         optimizer, self._outputs = self._optimizer, None
+        if self._compiled and self._run_whole_step(self._compiled, batch, batch_idx, deal):
+            return self._outputs, True
         if opens:
             self._batches.clear()
         if self._own_step or self.step.may_call_closure(optimizer):
@@ -65,6 +71,19 @@ class AutomaticOptimization(Optimization):
             self.step.scaler.update()
         return self._outputs, True
 
+    def _run_whole_step(self, compiled: CompiledStep, batch: Any, batch_idx: int, deal: Round) -> bool:
+        """False if the update is still to come. `training_step` then gives what the program has computed."""
+        window, progress, weight = self.window, self.progress, weight_of(deal)
+        if not compiled.begin(self._optimizer, window.size == 1 and weight > 0):
+            return False
+        if (outputs := compiled.whole_step(batch, batch_idx)) is None:
+            return False
+        window.weight = window.total_weight = weight
+        self._outputs, self.step.updated = outputs, True
+        self.nonfinite.see(outputs["loss"], progress.global_step, progress.epoch, batch_idx)
+        progress.global_step += 1
+        return True
+
     def _forward_and_backward(self, batch: Any, batch_idx: int, deal: Round, opens: bool, closes: bool) -> None:
         loss, weight = self._read(self._call_training_step(batch, batch_idx), deal)
         if (optimizer := self._optimizer) is None:
@@ -86,7 +105,10 @@ class AutomaticOptimization(Optimization):
         loss = closure() if closure else None
         self.step.updated = False
         if self.window.total_weight and optimizer is not None:
-            loss = self.step.update(optimizer, loss, closure, options)
+            if self._compiled and self._compiled.update():
+                self.step.updated = True
+            else:
+                loss = self.step.update(optimizer, loss, closure, options)
         self.progress.global_step += 1
         return loss
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from accel.data.sources import Round
 from accel.engine.accumulation import Window
 from accel.engine.optimizers import Closure, WrappedOptimizer, unwrapped
+from accel.engine.plan import forward_only
 from accel.engine.precision import dtype_of
 from accel.errors import MisconfigurationException
 from accel.trainer.calls import fitted
@@ -35,6 +36,8 @@ class Optimization(ABC):
         step.before_update = run.hooks.get("on_before_optimizer_step")
         step.time_with(partial(timed, run))
         self.take_optimizers()
+        if run.engine.may_join_step and not run.module.automatic_optimization:
+            run.engine.announce(forward_only("under manual optimization, training_step runs the optimizers"))
 
     def take_optimizers(self) -> None:
         """Called again when a hook has replaced one."""

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 Step = Callable[..., Any]
 
 
-def prepare_step(run: "RunState", name: str, adapt: Callable[[Step], Step]) -> Step:
+def prepare_step(run: "RunState", name: str, adapt: Callable[[Step], Step], compiles: bool = True) -> Step:
     """`adapt` fits the module's method to the arguments that the loop passes."""
     precision, metrics = run.engine.precision, run.metrics
     method = getattr(run.module, name)
+    compiler = run.compiler if compiles and (name == "training_step" or not run.engine.compiles_step) else None
     # Compiled before it is adapted: torch limits recompiles for each function, and all steps share the adapters.
-    step = timed(run, "forward", run.strategy.wrap_step(adapt(run.compiler(method) if run.compiler else method)))
+    step = timed(run, "forward", run.strategy.wrap_step(adapt(compiler(method) if compiler else method)))
 
     def prepared_step(*args: Any) -> Any:
         if precision.changes_forward:

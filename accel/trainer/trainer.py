@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 
@@ -77,7 +77,7 @@ class Trainer(TrainerProperties):
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int = 0,
         default_root_dir: str | os.PathLike[str] | None = None,
-        compile: bool = False,
+        compile: bool | Literal["step"] = False,
         fused_optimizers: bool = True,
         migrate: bool = False,
         **lacking: Any,

@@ -1,0 +1,151 @@
+"""Compiling for `compile="step"`. Dynamo's guards decide at each call whether a program still fits."""
+
+from collections.abc import Callable
+from functools import wraps
+from itertools import count
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel import internals
+from accel.accelerators import Accelerator
+from accel.data.batches import map_tensors
+from accel.notices import Change
+
+NOT_COMPILED = "not compiled"
+"""What a Program's function returns, having done nothing, unless Dynamo is tracing it."""
+_FIXED_SHAPES = 4
+_MOST_PROGRAMS, _MOST_IN_A_ROW = 32, 7
+# These count, so they are inputs from the start: a resumed run then has the same program as an unbroken one.
+_COUNTERS = r".*\.progress\.(global_step|epoch),L\['batch_idx'\]"
+_numbers = count()
+
+
+class CannotCompile(Exception):
+    """Nothing has run. `hopeless` says that compiling smaller parts would fail in the same way."""
+
+    def __init__(self, reason: str, hopeless: bool = False) -> None:
+        super().__init__(reason)
+        self.hopeless = hopeless
+
+
+class Program:
+    """A function that runs as one graph or not at all. It takes `(parameters, kept, batch, ...)`.
+
+    `parameters` are the only tensors that may need gradients, and `kept` holds others that outlive a step.
+    """
+
+    def __init__(
+        self, function: Any, accelerator: Accelerator, device: torch.device, announce: Callable[[Change], None]
+    ) -> None:
+        self._accelerator, self._device, self._announce = accelerator, device, announce
+        # Dynamo files programs, and what it has seen change, under a function's code and name. No two runs share them.
+        name = f"{function.__name__}_{next(_numbers)}"
+        function = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
+        self._run = internals.without_compiling(function)
+        self._compile_and_run = torch.compile(function, backend=self._compile_graph, fullgraph=True)
+        self._shapes: set[tuple[Any, ...]] = set()
+        self._in_a_row = self._graphs = 0
+        self._parameters: set[int] = set()
+        self._kept: set[int] = set()
+        self._refusal: CannotCompile | None = None
+
+    def __call__(self, *args: Any) -> Any:
+        if (result := self._run(*args)) is NOT_COMPILED:
+            return self._compile(*args)
+        self._in_a_row = 0
+        return result
+
+    def _compile(self, parameters: list[Tensor], kept: Any, batch: Any, *more: Any) -> Any:
+        if self._in_a_row >= _MOST_IN_A_ROW or self._graphs >= _MOST_PROGRAMS:
+            reason = (
+                "the step keeps reading new Python values that need a program each; TORCH_LOGS=recompiles names them"
+            )
+            raise CannotCompile(reason, hopeless=True)
+        self._parameters, self._kept = set(map(id, parameters)), set(map(id, _tensors(kept)))
+        for tensor in _tensors(kept) + self._fixed(_tensors(batch)):
+            internals.fix_shape(tensor)
+        graphs, self._refusal = self._graphs, None
+        counters = ",".join(filter(None, [torch.compiler.config.dynamic_sources, _COUNTERS]))
+        try:
+            with (
+                internals.tracing(trace_autograd_ops=True, recompile_limit=_MOST_PROGRAMS + 1, suppress_errors=False),
+                torch.compiler.config.patch(dynamic_sources=counters),
+            ):
+                result = self._compile_and_run(parameters, kept, batch, *more)
+        except internals.compile_errors() as error:
+            raise self._refusal or CannotCompile(f"the step is not one graph ({_summary(error)})") from error
+        if result is NOT_COMPILED:
+            raise CannotCompile("torch.compile is turned off", hopeless=True)
+        self._in_a_row = self._in_a_row + 1 if self._graphs > graphs else 0
+        return result
+
+    def _fixed(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each of the first few shapes gets a program of its own, so that no rounding depends on earlier batches."""
+        self._shapes.add(tuple(tensor.shape for tensor in tensors))
+        if len(self._shapes) <= _FIXED_SHAPES:
+            return tensors
+        reason = f"the batches have over {_FIXED_SHAPES} shapes; a resumed run then agrees to rounding only"
+        self._announce(Change("compile", "a program for each shape", "one for any shape", reason))
+        return []
+
+    def _compile_graph(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+        accelerator, device = self._accelerator, self._device
+        self._refusal = self._check(graph, inputs)
+        if self._refusal:
+            raise self._refusal
+        try:
+            program = internals.compile_graph(
+                accelerator.compile_backend, accelerator.step_options(device), graph, inputs
+            )
+        except Exception as error:
+            if not internals.is_restart(error):
+                self._refusal = CannotCompile(f"the backend cannot compile the whole step ({_summary(error)})")
+            raise
+        self._graphs += 1
+        kept = [isinstance(each, torch.nn.Parameter) or id(each) in self._kept for each in inputs]
+        return accelerator.replaying(program, kept, device)
+
+    def _check(self, graph: Any, inputs: list[Any]) -> CannotCompile | None:
+        """The program hands out the gradients of `parameters` only, and from its last backward pass only."""
+        if any(isinstance(each, Tensor) and each.requires_grad and id(each) not in self._parameters for each in inputs):
+            return CannotCompile("a tensor needs a gradient and is not in the optimizer; freeze it, or add it")
+        passes = [node.kwargs for node in graph.graph.nodes if node.target is torch.autograd.grad]
+        # Dynamo writes `loss.backward()` as a call of `grad` with `allow_unused`.
+        if any("allow_unused" in options and not options.get("create_graph") for options in passes[:-1]):
+            return CannotCompile("the step runs a backward pass of its own")
+        return None
+
+
+def compile_forward(method: Callable[..., Any], backend: Any, announce: Callable[[Change], None]) -> Callable[..., Any]:
+    """`torch.compile`, with a Program's guards and random numbers. A graph that the backend fails on runs as it is."""
+
+    def compile_graph(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+        try:
+            return internals.compile_graph(backend, {}, graph, inputs)
+        except Exception as error:
+            if internals.is_restart(error):
+                raise
+            announce(Change("compile", "step", "a part left uncompiled", f"the backend failed ({_summary(error)})"))
+            return graph.forward
+
+    compiled = torch.compile(method, backend=compile_graph)
+
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with internals.tracing():
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def _tensors(data: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(data, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:160] or type(error).__name__
