@@ -27,7 +27,7 @@ LAYERS = [
     {"notices": (), "errors": ()},
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-ON_TOP = ("compat", "migration", "simulation", "operators", "export", "testing", "demos")
+ON_TOP = ("compat", "migration", "simulation", "operators", "export", "estimate", "testing", "demos")
 # These stand in for the insides of torch and of vendors' libraries, or adapt to them.
 KNOWS_INSIDES = (
     "internals.py",
@@ -39,10 +39,19 @@ KNOWS_INSIDES = (
     "simulation/",
     "operators/",
     "export/",
+    "estimate/",
 )
 DEVICES = {"cpu", "cuda", "mps", "xla", "hpu", "xpu", "tpu", "gpu"}
 # `accel check` names operator tables, one of which is called "hpu".
-KNOWS_DEVICES = ("accelerators/", "migration/", "simulation/", "operators/", "strategies/xla.py", "cli/check.py")
+KNOWS_DEVICES = (
+    "accelerators/",
+    "migration/",
+    "simulation/",
+    "operators/",
+    "estimate/",
+    "strategies/xla.py",
+    "cli/check.py",
+)
 
 
 def imports(node, kind="import"):

@@ -19,6 +19,8 @@ class Command(NamedTuple):
     """A module of this package with `add_arguments(parser)` and `run(args) -> int`."""
     help: str
     touches_device: bool = True
+    simulates_itself: bool = False
+    """Whether the command acts on `--simulate`, in place of getting that many simulated devices."""
 
 
 COMMANDS = {
@@ -27,6 +29,7 @@ COMMANDS = {
     "test": Command("stages", "measure a model on its test data"),
     "predict": Command("stages", "save a model's predictions"),
     "verify": Command("verify", "try whether a config is repeatable, resumes exactly and can be split"),
+    "estimate": Command("estimate", "find out whether a config fits a device's memory", simulates_itself=True),
     "devices": Command("devices", "list the accelerators, and prove each by computing on it"),
     "plan": Command("plan", "show how a config would run on this machine"),
     "run": Command("run", "run a CUDA script on another accelerator"),
@@ -46,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        if args.simulate:
+        if args.simulate and not COMMANDS[args.command].simulates_itself:
             accel.simulate(args.simulate[0], devices=args.simulate[1])
         status = args.handler(args)
         sys.stdout.flush()

@@ -79,9 +79,10 @@ class Config:
         if self.seed_everything is not False:
             seed_everything(self.seed_everything, verbose=False)
 
-    def build_trainer(self, *more_callbacks: Callback) -> Trainer:
+    def build_trainer(self, *more_callbacks: Callback, **instead: Any) -> Trainer:
         own = build(self._trainer.arguments.get("callbacks")) or []
-        return self._trainer.build(callbacks=[*(own if isinstance(own, list | tuple) else [own]), *more_callbacks])
+        callbacks = [*(own if isinstance(own, list | tuple) else [own]), *more_callbacks]
+        return self._trainer.build(callbacks=callbacks, **instead)
 
     def build_model(self) -> Module:
         if self._model is None:

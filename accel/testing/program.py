@@ -70,10 +70,10 @@ def fit(program: Program, job: Job, folder: Path, record: Record) -> None:
         callbacks.append(ModelCheckpoint(save_top_k=0))  # Hooks may read `trainer.checkpoint_callback`.
     checkpoint, output, recorder = folder / "stopped.ckpt", folder / "output", Recorder(job, record)
     if job.batches:
-        callbacks = [_Redirect(output), *callbacks, GradientRecorder(job, record)]
+        callbacks = [Redirect(output), *callbacks, GradientRecorder(job, record)]
     else:
-        callbacks = [_Redirect(output), recorder, *callbacks, Saver(job, record, recorder, checkpoint)]
-    arguments.update(callbacks=callbacks, logger=_NoLogger(output), default_root_dir=output, profiler=None)
+        callbacks = [Redirect(output), recorder, *callbacks, Saver(job, record, recorder, checkpoint)]
+    arguments.update(callbacks=callbacks, logger=NoLogger(output), default_root_dir=output, profiler=None)
     arguments.update(enable_checkpointing=True, enable_progress_bar=False, enable_model_summary=False)
     trainer = Trainer(**arguments)
 
@@ -200,7 +200,7 @@ def _replace_loader(owner: Any, trainer: Trainer, job: Job, path: Path, record: 
     vars(owner)["train_dataloader"] = train_dataloader
 
 
-class _Redirect(Callback):
+class Redirect(Callback):
     """Points the callbacks' output at the temporary folder. By `setup`, the module's own have joined the list."""
 
     def __init__(self, folder: Path) -> None:
@@ -227,7 +227,7 @@ class _Anything:
     __getitem__ = __setitem__ = __call__
 
 
-class _NoLogger(_Anything, Logger):
+class NoLogger(_Anything, Logger):
     """Stands in for the program's loggers. It takes any call, such as `experiment.add_image`, and keeps nothing."""
 
     name, version = "verify", 0

@@ -1,0 +1,73 @@
+"""Gives each trial a process of its own, in which nothing that it writes or logs gets out."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from accel.config.loading import Config
+from accel.errors import MisconfigurationException
+from accel.estimate.target import Target
+from accel.estimate.trial import Outcome, run_trial
+from accel.estimate.values import DependsOnValues
+from accel.testing.processes import OFFLINE
+
+Load = Callable[[Sequence[str]], Config]
+"""Reads the config with further overrides."""
+_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MV2_")
+
+
+def try_out(load: Load, working: Path, overrides: Sequence[str], target: Target) -> Outcome:
+    """Raises MisconfigurationException if the config cannot be run in this way."""
+    import_module("torch._dynamo")  # Forked trials then share this import, which takes seconds.
+    context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="accel-estimate-") as folder, receiver:
+        process = context.Process(target=_work, args=(load, working, overrides, target, Path(folder), sender))
+        process.start()
+        sender.close()
+        try:
+            result = receiver.recv()
+        except EOFError:
+            process.join()
+            last_lines = Path(folder, "log").read_text(errors="replace").splitlines()[-8:]
+            result = "\n".join([f"The trial's process ended with code {process.exitcode}.", *last_lines])
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            process.join()
+    if isinstance(result, str):
+        raise MisconfigurationException(result.replace(str(working), os.getcwd()))
+    result.notes = [note.replace(str(working), os.getcwd()) for note in result.notes]
+    return result
+
+
+def _work(load: Load, working: Path, overrides: Sequence[str], target: Target, folder: Path, to: Connection) -> None:
+    sys.stdout = sys.stderr = log = (folder / "log").open("w", buffering=1, errors="replace")
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    for name in [name for name in os.environ if name.startswith(_LAUNCHERS)]:
+        del os.environ[name]
+    os.environ.update(OFFLINE, MLFLOW_TRACKING_URI=(folder / "mlruns").as_uri())
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers' kernels package rejects the simulated devices.
+    sys.dont_write_bytecode = True
+    try:
+        config = load(overrides)
+        os.chdir(working)
+        with config.migration():
+            to.send(run_trial(config, target, folder / "output"))
+    except DependsOnValues as error:
+        to.send(
+            f"The step depends on values, and an estimate computes none from the weights: {error}. Write it with "
+            "torch.where or a fixed size, or give the model a switch that always takes the larger path."
+        )
+    except MisconfigurationException as error:
+        to.send(str(error))
+    except Exception:
+        to.send(f"The config failed on fake tensors.\n{traceback.format_exc(-12)}")
