@@ -69,6 +69,9 @@ class Collectives(Strategy):
         if not isinstance(tensor, Tensor):
             return self.reduce(torch.tensor(tensor), group, reduce_op).tolist()
         offers, parts = self._collect("reduce", tensor.detach(), group)
+        pads = any(offer and offer.padding for offer in offers)
+        if pads and self.lightning_module is None and "sum" in str(reduce_op or "sum").lower():
+            warn("all_reduce left out a rank that has a padding batch. Sum a running total after the loader's loop.")
         return combine(torch.stack([part for part, offer in zip(parts, offers, strict=True) if _is_real(offer)]))
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:

@@ -111,6 +111,8 @@ class Group(Communicator):
         places = self.gather("the report of a mismatch", f"{what}, at {users_line()}")
         lines = [f"  rank {rank}: {place}" for rank, place in enumerate(places)]
         advice = "Every rank must make the same collective calls, backward passes and optimizer steps, in one order."
+        if any(place.startswith("the start of an epoch,") for place in places):
+            advice += " All ranks read a loader that accel deals. For one rank alone, iterate your own DataLoader."
         raise on_all_ranks(RankMismatchError("\n".join(["The ranks are out of step:", *lines, advice])))
 
     def _meet(self, what: str, values: Sequence[float]) -> tuple[str, list[float]]:

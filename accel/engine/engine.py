@@ -255,7 +255,7 @@ class Engine:
         """Write modules, optimizers, loaders and other values, with the random generators. Call it on every rank."""
         loop = self._launched()
         _save_logs(self.loggers, self.is_global_zero)
-        loop.prepare_to_save()
+        loop.end_epoch()
         checkpoint = saving.pack(state, filter or {}, loop.step, self._core.generators, loop.has_unused_gradients)
         self.strategy.save_checkpoint(self._core.ready_to_write(checkpoint), path)
 

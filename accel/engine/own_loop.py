@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from accel import internals
 from accel.data.loaders import make_source
 from accel.data.stream import Stream
+from accel.engine.batch_weights import BatchWeights
 from accel.engine.core import EngineCore
 from accel.engine.loader import PreparedLoader
 from accel.engine.optimizers import Closure, WrappedOptimizer
@@ -26,8 +27,8 @@ class OwnLoop:
         self._core, self._strategy, self._after_update = core, core.strategy, after_update
         self.step = core.start_training()
         self.step.local.active = True
-        self.backward_passes = self.updates = 0
-        self._batch_weight, self._syncs = 1.0, True
+        self.backward_passes = self.updates = self.waits = 0
+        self._batches, self._syncs = BatchWeights(), True
         self._passes_at_update: dict[int, int] = {}
         """For each optimizer, how many backward passes there had been when it last stepped."""
         self._replacements = WeakIdKeyDictionary()
@@ -41,6 +42,8 @@ class OwnLoop:
         compiler = compiler or core.compiler
         if isinstance(module, WrappedModule) or module in self.step.modules:
             raise MisconfigurationException("This module has been set up already. Use the one that `setup` returned.")
+        if not self.step.modules:  # A device that takes its seed from the host's follows one set after `launch` too.
+            strategy.accelerator.setup_device(strategy.root_device)
         before = dict(module.named_parameters())
         core.precision.convert_module(module)
         if move_to_device:
@@ -67,6 +70,7 @@ class OwnLoop:
         self._follow_replacements(optimizer)
         optimizer = self._core.fuse(optimizer, schedulers)
         self.step.set_optimizers([*self.step.optimizers, optimizer])
+        self.step.share_outside_parameters(self.step.modules)
         return WrappedOptimizer(optimizer, self._update)
 
     def _follow_replacements(self, optimizer: Optimizer) -> None:
@@ -101,12 +105,21 @@ class OwnLoop:
     def is_training(self) -> bool:
         return not self.step.modules or any(module.training for module in self.step.modules)
 
-    def take_batch(self, weight: float) -> None:
-        self._batch_weight = self.step.local.weight = weight
+    def take_batch(self, iteration: object, weight: float) -> None:
+        self._batches.give(iteration, weight)
+        self._follow_batch()
+
+    def drop_batch(self, iteration: object, exhausted: bool) -> None:
+        self._batches.end(iteration, exhausted)
+        self._follow_batch()
+
+    def _follow_batch(self) -> None:
+        self.step.local.weight = weight = self._batches.current
+        self._strategy.is_padding = not weight
 
     def end_epoch(self) -> None:
-        for module in self.step.modules:
-            self._strategy.check_weights(module)
+        self._strategy.sync_buffers()  # An optimizer that was not set up has not done it.
+        self.step.check_weights(self.step.modules)
 
     # The step.
 
@@ -120,16 +133,17 @@ class OwnLoop:
                     "Under a loss scaler the Engine must know the optimizer. Pass it to `setup` or `setup_optimizers`."
                 )
             step.scaler.update()  # Not at the step, since a second optimizer may yet use the same gradients.
-        if weight is not None and self._batch_weight:
-            weight = checked_weight(weight, "backward got")
-        else:
-            weight = self._batch_weight
+        latest, oldest = self._batches.current, self._batches.use()
+        if weight is None:
+            weight, rival = latest, oldest
+        else:  # A padding batch counts for nothing, whatever the loop says.
+            weight = rival = checked_weight(weight, "backward got") if latest or oldest else 0.0
         self.backward_passes += 1
         step.local.weight = weight
         if not self._core.precision.changes_forward:
-            return step.add_gradients(loss, weight, self._syncs, args, kwargs)
+            return step.add_gradients(loss, weight, self._syncs, args, kwargs, rival)
         with self._core.precision.outside_forward():
-            step.add_gradients(loss, weight, self._syncs, args, kwargs)
+            step.add_gradients(loss, weight, self._syncs, args, kwargs, rival)
 
     @contextmanager
     def holding_gradients(self, enabled: bool) -> Iterator[None]:
@@ -145,6 +159,7 @@ class OwnLoop:
         result = self.step.update_on_request(optimizer, closure, options)
         self._strategy.sync_buffers()
         self.updates += 1
+        self._batches.use()  # A plain backward pass has not.
         self._passes_at_update[id(optimizer)] = self.backward_passes
         self._after_update(optimizer=optimizer)
         return result
@@ -159,8 +174,3 @@ class OwnLoop:
 
     def note_gradients(self) -> None:
         self.backward_passes += 1
-
-    def prepare_to_save(self) -> None:
-        self.end_epoch()
-        if self.step.scaler and not self.has_unused_gradients:
-            self.step.scaler.update()

@@ -1,6 +1,8 @@
 """`Engine.save` and `Engine.load`: from a dict of live objects to a checkpoint, and back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import torch
@@ -20,9 +22,11 @@ from accel.engine.optimizers import unwrapped
 from accel.engine.step import Step
 from accel.engine.wrapped_module import unwrapped_module
 from accel.errors import CheckpointError, MisconfigurationException
+from accel.strategies.base import parameters_of
 
 OWN_KEY = "accel_engine"
 Filters = Mapping[str, Callable[[str, Any], bool]]
+Keys = tuple[Any, ...]
 
 
 class _MissingKeys(CheckpointError, KeyError):
@@ -37,25 +41,26 @@ def pack(
     """All ranks call this together. `mid_window` says that there are gradients which no step has used yet."""
     if unknown := [key for key in filters if key not in state or not callable(filters[key])]:
         raise MisconfigurationException(f"`filter` maps keys of the state to functions, and {unknown[0]!r} does not.")
-    objects = {key: unwrapped(unwrapped_module(value)) for key, value in state.items()}
-    strategy, named = step.strategy, _named_parameters(objects)
-    checkpoint = {key: _state_of(value) for key, value in objects.items()}
+    objects, strategy = _objects(state), step.strategy
+    checkpoint, named = {key: _state_of(value) for key, value in state.items()}, _named_parameters(objects)
     for key, wanted in filters.items():
         checkpoint[key] = {name: value for name, value in checkpoint[key].items() if wanted(name, value)}
-    optimizers = {key: value for key, value in objects.items() if _is_optimizer(value)}
-    shared = {"parameter_names": {key: parameter_names(value, named) for key, value in optimizers.items()}}
+    optimizers = {_name(keys): value for keys, value in objects.items() if _is_optimizer(value)}
+    shared: dict[str, Any] = {"parameter_names": {k: parameter_names(each, named) for k, each in optimizers.items()}}
     own: dict[str, Any] = {"rng": generators.state_dict()}
-    own["loaders"] = {key: checkpoint[key] for key, value in objects.items() if isinstance(value, PreparedLoader)}
-    if mid_window and optimizers:
-        parameters = step.parameters()
+    loaders = [keys for keys, value in objects.items() if isinstance(value, PreparedLoader)]
+    own["loaders"] = {_name(keys): reduce(getitem, keys, checkpoint) for keys in loaders}
+    if mid_window and (trained := _trained(objects, named)):
         if step.has_unsynced_gradients:
-            held_gradients.shrink(strategy, parameters)
-            own["gradients"] = held_gradients.of(strategy, parameters)
+            held_gradients.shrink(strategy, step.parameters())
+            own["gradients"] = dict(zip(trained, held_gradients.of(strategy, list(trained.values())), strict=True))
         if strategy.sharded or not step.has_unsynced_gradients:
-            shared["gradients"] = [parameter.grad for parameter in parameters]  # type: ignore[assignment]
+            shared["gradients"] = {name: parameter.grad for name, parameter in trained.items()}
+    if step.scaler:
+        shared |= {"scaler": step.scaler.state_dict(), "verdicts": step.scaler.verdicts()}
     ranks = strategy.communicator.gather_to_rank_zero("a checkpoint", map_tensors(own, Tensor.cpu))
     ranks = step.topology.one_per_replica(ranks)
-    return {**checkpoint, OWN_KEY: {**shared, "ranks": ranks, "scaler": step.scaler and step.scaler.state_dict()}}
+    return {**checkpoint, OWN_KEY: {**shared, "ranks": ranks}}
 
 
 def unpack(
@@ -65,56 +70,102 @@ def unpack(
     if strict and (missing := [key for key in state if key not in checkpoint]):
         known = [key for key in checkpoint if not str(key).startswith("accel_")]
         raise _MissingKeys(f"{path} has no {missing}, only {known}. Pass strict=False to load what it has.")
-    objects = {key: unwrapped(unwrapped_module(value)) for key, value in state.items() if key in checkpoint}
-    saved, replica, named = checkpoint.pop(OWN_KEY, {}), step.topology.replica, _named_parameters(state)
+    values = {key: checkpoint.pop(key) for key in state if key in checkpoint}
+    objects, named = _objects({key: state[key] for key in values}), _named_parameters(_objects(state))
+    saved, replica = checkpoint.pop(OWN_KEY, {}), step.topology.replica
     ranks = saved.get("ranks")
     own = ranks[replica % len(ranks)] if ranks else {}
     orders: dict[int, list[int]] = {}
-    for key, target in sorted(objects.items(), key=lambda entry: not _is_optimizer(entry[1])):
-        value = checkpoint.pop(key)
+    for keys, target in sorted(objects.items(), key=lambda entry: not _is_optimizer(entry[1])):
+        value = _saved_value(values, keys, path)
         if isinstance(target, nn.Module):
             load_weights(target, value, strict, path)
         elif _is_optimizer(target):
-            names = saved.get("parameter_names", {}).get(key)
+            names = saved.get("parameter_names", {}).get(_name(keys))
             orders[id(target)] = restore_optimizer(target, value, names, named, path)
             internals.mark_stepped(target)  # Else a scheduler that steps next would warn of a wrong order.
         elif isinstance(target, LRScheduler):
             restore_scheduler(target, value, orders.get(id(unwrapped(target.optimizer)), []))
         elif isinstance(target, PreparedLoader):
-            target.load_state_dict(own.get("loaders", {}).get(key, value))
+            target.load_state_dict(own.get("loaders", {}).get(_name(keys), value))
         elif _is_stateful(target):
             target.load_state_dict(value)
-        elif isinstance(target, nn.Parameter):  # An optimizer may hold it, so it must stay the same object.
+        elif _is_live(target):  # An optimizer may hold this tensor, so it must stay the same object.
             with torch.no_grad():
                 target.copy_(sharded_like(target, value))
         else:
-            state[key] = value
+            reduce(getitem, keys[:-1], state)[keys[-1]] = value
+    trained = _trained(objects, named)
+    for parameter in trained.values():
+        parameter.grad = None  # A loop that goes back after a divergence must not keep its gradients.
     # Loading only weights, as for an evaluation, must not turn the run's generators back.
-    if not own or not any(_is_optimizer(each) or isinstance(each, PreparedLoader) for each in objects.values()):
+    if not own or not (trained or any(isinstance(each, PreparedLoader) for each in objects.values())):
         return False
+    if step.scaler and "scaler" in saved:
+        step.scaler.load_state_dict(saved["scaler"])
+        step.scaler.repeat_verdicts(saved["verdicts"], step.strategy.root_device)
     generators.load_state_dict(own["rng"])
     if replica >= len(ranks):
         generators.branch_off()
-    if step.scaler and saved["scaler"]:
-        step.scaler.load_state_dict(saved["scaler"])
-    return any(map(_is_optimizer, objects.values())) and _restore_gradients(saved, step)
+    return bool(trained) and _restore_gradients(saved, step, trained)
 
 
-def _restore_gradients(saved: dict[str, Any], step: Step) -> bool:
-    parameters, ranks, topology = step.parameters(), saved["ranks"], step.topology
+def _restore_gradients(saved: dict[str, Any], step: Step, trained: dict[str, Tensor]) -> bool:
+    parameters, ranks, topology = list(trained.values()), saved["ranks"], step.topology
     if "gradients" not in saved and "gradients" not in ranks[0]:
         return False
-    for parameter, gradient in zip(parameters, saved.get("gradients", [None] * len(parameters)), strict=True):
-        parameter.grad = None if gradient is None else sharded_like(parameter, gradient).to(parameter.device)
+    for name, parameter in trained.items():
+        if (gradient := saved.get("gradients", {}).get(name)) is not None:
+            parameter.grad = sharded_like(parameter, gradient).to(parameter.device)
     if "gradients" in ranks[0]:  # The replicas will take the mean, which must not depend on their number.
-        shares = [(share["gradients"], topology.replicas / len(ranks)) for share in ranks]
+        shares = [(list(map(share["gradients"].get, trained)), topology.replicas / len(ranks)) for share in ranks]
         held_gradients.restore(step.strategy, parameters, shares)
         step.note_unsynced(topology.world_size > 1)
     step.local.note_averaged(parameters)
     return True
 
 
+def _objects(container: Any, keys: Keys = ()) -> dict[Keys, Any]:
+    """The state's values, and those in the lists and dicts that hold modules, optimizers and the like."""
+    found = {}
+    for key, value in _entries(container):
+        inside = _objects(value, (*keys, key)) if _holds_live(value) else None
+        found |= inside or {(*keys, key): unwrapped(unwrapped_module(value))}
+    return found
+
+
+def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, Mapping) else enumerate(container)
+
+
+def _holds_live(value: Any) -> bool:
+    if type(value) not in (dict, list, tuple):
+        return False
+    return any(_is_live(each) or _holds_live(each) for _, each in _entries(value))
+
+
+def _is_live(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
+    return _is_stateful(value) or _is_optimizer(value)
+
+
+def _name(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+def _saved_value(values: dict[str, Any], keys: Keys, path: object) -> Any:
+    try:
+        return reduce(getitem, keys, values)
+    except (LookupError, TypeError):
+        raise _MissingKeys(f"{path} has no {_name(keys)!r}. Build the state as it was saved.") from None
+
+
 def _state_of(value: Any) -> Any:
+    if _holds_live(value):
+        states = {key: _state_of(each) for key, each in _entries(value)}
+        return states if isinstance(value, dict) else list(states.values())
+    value = unwrapped(unwrapped_module(value))
     if isinstance(value, nn.Module):
         return plain_state_dict(value)
     if _is_optimizer(value):
@@ -122,9 +173,19 @@ def _state_of(value: Any) -> Any:
     return value.state_dict() if _is_stateful(value) else value
 
 
-def _named_parameters(state: Mapping[str, Any]) -> dict[str, Tensor]:
-    modules = {key: unwrapped_module(value) for key, value in state.items() if isinstance(value, nn.Module)}
+def _named_parameters(objects: dict[Keys, Any]) -> dict[str, Tensor]:
+    modules = {_name(keys): value for keys, value in objects.items() if isinstance(value, nn.Module)}
     return {f"{key}.{name}": each for key, module in modules.items() for name, each in plain_parameters(module).items()}
+
+
+def _trained(objects: dict[Keys, Any], named: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The optimizers' parameters. One that is in no module of the state is named by its place in its optimizer."""
+    names = {parameter: name for name, parameter in named.items()}
+    trained: dict[Tensor, str] = {}
+    for keys, value in objects.items():
+        for index, parameter in enumerate(parameters_of(value) if _is_optimizer(value) else ()):
+            trained.setdefault(parameter, names.get(parameter, _name((*keys, index))))
+    return {name: parameter for parameter, name in trained.items()}
 
 
 def _is_optimizer(value: Any) -> bool:

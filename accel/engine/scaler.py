@@ -45,7 +45,20 @@ class LossScaler:
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()
 
+    def verdicts(self) -> list[bool]:
+        """For each step since the last update, whether its gradients were finite."""
+        return [stand_in.stepped for stand_in in self._used if stand_in not in self._unscaled.values()]
+
+    def repeat_verdicts(self, verdicts: list[bool], device: torch.device) -> None:
+        """Show torch's scaler such gradients again, since its saved state leaves them out."""
+        for is_finite in verdicts:
+            weight = torch.zeros(1, device=device)
+            weight.grad = self.scale(torch.full_like(weight, 0.0 if is_finite else torch.inf))
+            self.unscale(optimizer := torch.optim.SGD([weight]))
+            self.allows_step(optimizer)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.update()  # Steps from before the load must not count towards the loaded scale.
         self._scaler.load_state_dict(state)
 
 

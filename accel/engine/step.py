@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel.checkpoint.weights import is_sharded
 from accel.data.sources import Round
 from accel.engine import fusion
 from accel.engine.local_gradients import LocalGradients, all_equal
@@ -17,10 +18,16 @@ from accel.engine.optimizers import Closure, WriteDetector, searches, takes_clos
 from accel.engine.scaler import LossScaler
 from accel.engine.zero_weight import clearing_nans, discarding_gradients
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
+from accel.notices import warn
 from accel.strategies.base import Strategy, parameters_of
 
 _NOTHING = nullcontext()
 _USE_OURS = "Call self.manual_backward(loss) under manual optimization, or the Engine's `backward`."
+_WHICH_BATCH = (
+    "The loop has taken several batches, as `zip` and reading ahead do, and they are split unlike over the ranks. This "
+    "loss counts by the last of them. Pass `weight=` to `backward`, with 0 for a batch at which "
+    "`engine.is_padding_batch` was true, or use drop_last=True."
+)
 
 
 class Step:
@@ -39,6 +46,9 @@ class Step:
         self.has_unsynced_gradients = False
         self.local = LocalGradients(strategy, self.parameters)
         self._taking_closures: list[Optimizer] = []
+        self._outside = nn.ParameterDict()
+        self._holding: set[Tensor] = set()
+        """The parameters that were trained in a pass whose gradients have not been sent."""
         self._mark_step = strategy.accelerator.mark_step
         self._backward_pass, self._optimizer_step = self._run_backward, fusion.step
         self.note_unsynced(False)
@@ -67,6 +77,23 @@ class Step:
         others = (parameter for module in self.modules for parameter in module.parameters())
         return list(dict.fromkeys([*parameters_of(*self.optimizers), *others]))
 
+    def share_outside_parameters(self, modules: list[nn.Module]) -> None:
+        """Trained tensors that no module holds, such as a learnt temperature, start from rank 0's values too."""
+        if self.topology.world_size == 1:
+            return
+        known = {parameter for module in (*modules, self._outside) for parameter in module.parameters()}
+        new = [each for each in parameters_of(*self.optimizers) if each not in known]
+        new = [each for each in new if not is_sharded(each) and not each.is_meta]
+        values = self.strategy.communicator.broadcast("sharing the weights", [each.detach().cpu() for each in new])
+        with torch.no_grad():
+            for tensor, value in zip(new, values or (), strict=False):  # Unlike optimizers are reported later.
+                tensor.copy_(value if value.shape == tensor.shape else tensor)
+                self._outside[f"tensor {len(self._outside)} of those outside the modules"] = tensor
+
+    def check_weights(self, modules: list[nn.Module]) -> None:
+        for module in [*modules, self._outside] if self._outside else modules:
+            self.strategy.check_weights(module)
+
     def may_call_closure(self, optimizer: Optimizer | None) -> bool:
         return optimizer in self._taking_closures
 
@@ -94,7 +121,21 @@ class Step:
             self._backward_pass(loss, parameters, counts, factor, args, kwargs)
         finally:
             self.local.active = active
+        if self.topology.world_size > 1 and not self.strategy.sharded:
+            self._send_frozen(parameters, factor)
         self._mark_step()
+
+    def _send_frozen(self, parameters: list[Tensor], factor: float | None) -> None:
+        """A layer that has been frozen since an earlier pass of this step still has its gradient from that pass."""
+        if factor is None:
+            self._holding.update(parameter for parameter in parameters if parameter.requires_grad)
+        elif self._holding:
+            frozen = [each.requires_grad_() for each in parameters if each in self._holding and not each.requires_grad]
+            self._holding.clear()
+            with self.strategy.reducing_gradients(frozen, factor):
+                pass
+            for parameter in frozen:
+                parameter.requires_grad_(False)
 
     def _run_backward(
         self, loss: Tensor | None, parameters: list[Tensor], counts: bool, factor: float | None, args: Any, kwargs: Any
@@ -110,10 +151,13 @@ class Step:
             return discarding_gradients(parameters)
         return clearing_nans(loss, parameters)
 
-    def add_gradients(self, loss: Tensor, weight: float, sync: bool, args: Any, kwargs: Any) -> None:
+    def add_gradients(
+        self, loss: Tensor, weight: float, sync: bool, args: Any, kwargs: Any, rival: float | None = None
+    ) -> None:
         """Add the gradient of the weighted mean of the replicas' losses to those that are there.
 
         The weight goes into the loss and the replicas average plainly, which leaves earlier gradients as they are.
+        `rival` is the weight of another batch that the loss may be from.
         """
         ranks, replicas = self.topology.world_size, self.topology.replicas
         if ranks == 1 and weight and not self.strategy.sharded:
@@ -121,7 +165,10 @@ class Step:
         parameters = self.parameters()
         if not self.has_unsynced_gradients and ranks > 1:
             self.local.average_if_replaced(parameters)
-        total, syncing = self.exchange("a call of manual_backward or backward", parameters, weight, sync)
+        rival = weight if rival is None else rival
+        total, rivals, syncing = self.exchange("a call of manual_backward or backward", parameters, weight, rival, sync)
+        if not math.isclose(weight * rivals, rival * total):
+            warn(_WHICH_BATCH)
         share = weight * ranks / total if total else 0.0
         weighted = None if not total and not self.strategy.sharded else loss if share == 1 else loss * share
         self.backward(weighted, parameters, weight > 0, 1 / replicas if syncing else None, *args, **kwargs)

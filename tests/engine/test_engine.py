@@ -4,6 +4,7 @@ import copy
 import pickle
 import signal
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,78 @@ def test_a_save_after_any_batch_resumes_bit_equal(kind, accumulate, precision):
     for seen in (1, 4, 5, 6, 10, 15):
         run(save_at=seen)
         assert_same_weights(run(load="at.ckpt", seed=9), expected)
+
+
+@pytest.mark.parametrize("save_in", [1, 2])
+def test_a_limit_on_an_epochs_batches_and_a_look_at_one_resume_bit_equal(save_in):
+    def run(save_in=None, load=False):
+        fabric = engine()
+        model, optimizer = fabric.setup(inner := network(), sgd(inner))
+        batches = fabric.setup_dataloaders(loader(40, 4, shuffle=True))
+        state = {"model": model, "optimizer": optimizer, "loader": batches, "epoch": 0}
+        next(iter(batches))
+        if load:
+            fabric.load("at.ckpt", state)
+        while state["epoch"] < 4:
+            for batch in islice(batches, 3):
+                fabric.backward(loss_of(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+            state["epoch"] += 1
+            if state["epoch"] - 1 == save_in:
+                return fabric.save("at.ckpt", state)
+        return model
+
+    expected = run()
+    run(save_in)
+    assert_same_weights(run(load=True), expected)
+
+
+def test_a_look_at_a_batch_after_a_load_loses_none():
+    fabric = engine()
+    batches = fabric.setup_dataloaders(DataLoader(torch.arange(12), 2, shuffle=True))
+    running = iter(batches)
+    next(running)
+    fabric.save("at.ckpt", {"loader": batches})
+    rest = torch.cat(list(running))
+    fabric.load("at.ckpt", {"loader": batches})
+    next(iter(batches))
+    assert torch.equal(torch.cat(list(batches)), rest)
+
+
+@pytest.mark.parametrize("save_at", range(1, 5))
+def test_two_models_in_lists_resume_bit_equal_under_a_loss_scaler(save_at):
+    def run(steps, load=False):
+        fabric, scale = engine(precision="16-mixed"), torch.ones((), requires_grad=True)
+        pairs = [fabric.setup(each, sgd(each)) for each in (network(), network(seed=1))]
+        (maker, judge), optimizers = zip(*pairs, strict=True)
+        optimizers = [*optimizers, fabric.setup_optimizers(torch.optim.SGD([scale], 0.1))]
+        state = {"models": {"maker": maker, "judge": judge}, "optimizers": optimizers, "scale": scale, "step": 0}
+        if load:
+            fabric.load("at.ckpt", state)
+            fabric.load("at.ckpt", {"models": {"maker": maker}, "optimizers": optimizers[:1]})
+        while state["step"] < steps:
+            state["step"] += 1
+            for optimizer in reversed(optimizers):
+                optimizer.zero_grad()
+                fabric.backward((20 * scale * judge(maker(dataset(4).tensors[0]).repeat(1, 2))).square().mean())
+                optimizer.step()
+        fabric.save("at.ckpt", state)
+        return {**nn.ModuleList([maker.module, judge.module]).state_dict(), "scale": scale.detach()}
+
+    expected = run(9)
+    run(save_at)
+    assert_same_weights(run(9, load=True), expected)
+    assert expected["scale"] != 1
+
+
+def test_a_load_drops_the_gradients_of_a_run_that_diverged():
+    fabric = engine()
+    model, optimizer = fabric.setup(inner := network(), sgd(inner))
+    fabric.save("at.ckpt", state := {"model": model, "optimizer": optimizer})
+    fabric.backward(loss_of(model, dataset(4).tensors) * torch.nan)
+    fabric.load("at.ckpt", state)
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_fabric_and_the_engine_open_each_others_files():

@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -150,6 +151,78 @@ def every_backward_pass_counts_in_a_trainer(strategy):
     for ways in ((manual, stray), (stray, manual), (stray, stray), (manual, add_by_hand)):  # noqa: B007
         assert_same_weights(fitted(strategy, Twice(), loader(51)), expected, 1e-5)
     assert_same_weights(fitted(strategy, InHook(), loader(51)), expected, 1e-5)
+
+
+@scenario()
+def other_loaders_leave_a_batch_its_weight(strategy):
+    def run(between):
+        fabric = engine(strategy)
+        model, optimizer = fabric.setup(inner := network(), sgd(inner))
+        batches, other = fabric.setup_dataloaders(loader(35), loader(24))
+        next(iter(batches))
+        for batch in batches:
+            with torch.no_grad():
+                between(other)
+            fabric.backward(loss_of(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+        assert batches.epoch == 1 and not fabric.is_padding_batch
+        return model
+
+    for between in (list, lambda other: next(iter(other)), lambda other: list(islice(other, 2))):
+        assert_same_weights(run(between), plain(network(), loader(35, 16)), 1e-5)
+
+
+@scenario()
+def a_loop_that_takes_several_batches_is_told_where_their_weights_differ(strategy):
+    def run(take):
+        fabric = engine(strategy)
+        model, optimizer = fabric.setup(inner := network(), sgd(inner))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for batch, _ in take(fabric.setup_dataloaders):
+                fabric.backward(loss_of(model, batch))
+                optimizer.step()
+        return fabric.broadcast(any("several batches" in str(each.message) for each in caught))
+
+    assert run(lambda prepare: zip(*prepare(loader(27), loader(32)), strict=False))
+    assert run(lambda prepare: pairwise(prepare(loader(43))))
+    assert not run(lambda prepare: zip(*prepare(loader(32), loader(16, 4)), strict=False))
+
+
+@scenario()
+def an_evaluation_may_break_off_or_zip(strategy):
+    fabric = engine(strategy)
+    fabric.setup(network()).eval()
+    first, second = fabric.setup_dataloaders(*(DataLoader(torch.arange(19), 4) for _ in range(2)))
+    for take, last in ((lambda: islice(first, 3), 19), (lambda: islice(first, 2), 16)):
+        assert fabric.all_reduce(sum(map(sum, take())), reduce_op="sum") == sum(range(last))
+    total = sum((one + other).sum() for one, other in zip(first, second, strict=False))
+    assert fabric.all_reduce(total, reduce_op="sum") == 2 * sum(range(19))
+
+
+@scenario()
+def a_tensor_outside_the_modules_is_shared_and_compared(strategy):
+    fabric = engine(strategy)
+    scale = torch.tensor(1.0 + fabric.global_rank, requires_grad=True)
+    fabric.setup_optimizers(torch.optim.SGD([scale]))
+    assert scale == 1
+    scale.data += fabric.global_rank
+    with pytest.raises(RankMismatchError, match="outside the modules"):
+        fabric.save("outside.ckpt", {"scale": scale})
+
+
+@scenario()
+def a_layer_that_is_frozen_inside_a_window_has_its_gradient_sent(strategy):
+    fabric, expected, rows = engine(strategy), network(), dataset(8).tensors
+    model, own = fabric.setup(network()), [part.chunk(2)[fabric.global_rank] for part in rows]
+    for holds in (True, False):
+        with fabric.no_backward_sync(model, holds):
+            fabric.backward(loss_of(model, own))
+        loss_of(expected, rows).backward()
+        model[0].requires_grad_(False)
+        expected[0].requires_grad_(False)
+    torch.testing.assert_close(model[0].weight.grad, expected[0].weight.grad)
 
 
 @scenario()
