@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from accel.data.loaders import is_collection
+from accel.data.combined import CombinedLoader, is_collection
 from accel.distributed.communicator import Communicator
 from accel.errors import MisconfigurationException
 
@@ -22,7 +22,7 @@ def divisors(number: int) -> list[int]:
 
 def split_global_batch(samples: int, loader: Any, dealt: bool, communicator: Communicator) -> GlobalBatch:
     """All ranks call this together."""
-    if is_collection(loader):
+    if is_collection(loader) or isinstance(loader, CombinedLoader):
         raise MisconfigurationException(
             "global_batch_size counts the samples of one training loader, and there are several. Join their datasets "
             "in one loader, or use accumulate_grad_batches."

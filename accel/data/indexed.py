@@ -78,7 +78,7 @@ class IndexedSource(Source):
                 self.rounds_ahead = len(ahead)
                 if hand < len(deal):
                     batch = self._fetch(deal[hand]) if self._fetch else next(loaded)
-                    yield Round(batch, self._count(deal[hand]), True, len(deal), not ahead)
+                    yield Round(batch, self._count(deal[hand]), True, len(deal), not ahead, self._places(deal[hand]))
                 elif self.pads:
                     batch = self._fetch_aside(deal[0]) if self._fetch else next(loaded)
                     yield Round(batch, self._count(deal[0]), False, len(deal), not ahead)
@@ -95,6 +95,11 @@ class IndexedSource(Source):
 
     def _count(self, indices: Any) -> int | None:
         return length_of(indices) if self._batched else None
+
+    def _places(self, indices: Any) -> Any:
+        if self._batched or self._is_list:
+            return indices if self._batched else None
+        return indices if isinstance(indices, list) else [indices]
 
     # Loading.
 

@@ -1,12 +1,13 @@
 """From what the user gave as loaders to sources of batches."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from functools import partial
+from itertools import islice, zip_longest
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from accel.data.batches import leaves
+from accel.data.combined import LENGTHS, CombinedLoader, is_collection, side_by_side
 from accel.data.indexed import IndexedSource
 from accel.data.iterated import IteratedSource
 from accel.data.samplers import is_plain, samplers_of, set_epoch, shards_itself
@@ -14,24 +15,15 @@ from accel.data.sources import Parallelism, Round, Source, length_of
 from accel.errors import MisconfigurationException
 
 
-def is_collection(given: Any) -> bool:
-    """Whether this is a dict or list of loaders, and not one loader or a list of batches."""
-
-    def is_loader(leaf: Any) -> bool:
-        return isinstance(leaf, DataLoader) or (isinstance(leaf, Iterable) and not hasattr(leaf, "__getitem__"))
-
-    def opaque(item: Any) -> bool:
-        return not isinstance(item, (list, tuple, dict))
-
-    if isinstance(given, Mapping):
-        return True
-    return isinstance(given, (list, tuple)) and bool(given) and any(map(is_loader, leaves(given[0], opaque)))
-
-
 def flatten(given: Any) -> list[Any]:
+    if isinstance(given, CombinedLoader):
+        return given.flattened
     if not is_collection(given):
         return [given]
-    return [loader for part in (given.values() if isinstance(given, Mapping) else given) for loader in flatten(part)]
+    parts = given.values() if isinstance(given, Mapping) else given
+    if any(isinstance(part, CombinedLoader) for part in parts):
+        raise MisconfigurationException("A CombinedLoader cannot stand among other loaders. Put them all in one.")
+    return [loader for part in parts for loader in flatten(part)]
 
 
 def _shaped_like(given: Any, batches: Iterator[Any]) -> Any:
@@ -40,6 +32,14 @@ def _shaped_like(given: Any, batches: Iterator[Any]) -> Any:
     if isinstance(given, Mapping):
         return {name: _shaped_like(part, batches) for name, part in given.items()}
     return [_shaped_like(part, batches) for part in given]
+
+
+def _as_batch(given: Any, batches: list[Any]) -> Any:
+    return given.shaped(batches) if isinstance(given, CombinedLoader) else _shaped_like(given, iter(batches))
+
+
+def _mode(given: Any) -> str:
+    return given.mode if isinstance(given, CombinedLoader) else "max_size_cycle"
 
 
 def is_map_style(loader: Any) -> bool:
@@ -53,13 +53,18 @@ def is_unshuffled(loader: Any) -> bool:
 
 
 def make_source(given: Any, strategy: Parallelism, deal: bool, training: bool, own_seed: int) -> Source:
-    if is_collection(given):
+    if is_collection(given) or isinstance(given, CombinedLoader):
+        if _mode(given) == "sequential":
+            raise MisconfigurationException(
+                "A training step takes a batch from each loader, so a CombinedLoader cannot be 'sequential' there. "
+                "Use another mode, or one loader over a ConcatDataset."
+            )
         parts = [make_source(loader, strategy, deal, training, own_seed) for loader in flatten(given)]
         indexed = [part for part in parts if isinstance(part, IndexedSource) and part.length() is not None]
         if len(indexed) == len(parts) and len({part.dealt for part in parts}) == 1:
             return _CombinedSource(given, indexed)
         return IteratedSource(
-            _Cycled(given, [part.dealt for part in parts], strategy), strategy, own_seed, False, training
+            _SideBySide(given, [part.dealt for part in parts], strategy), strategy, own_seed, False, training
         )
     if not isinstance(given, Iterable) or isinstance(given, (str, bytes)):
         raise MisconfigurationException(
@@ -72,29 +77,33 @@ def make_source(given: Any, strategy: Parallelism, deal: bool, training: bool, o
 
 
 class _CombinedSource(Source):
-    """A batch from each of several loaders. The epoch is as long as the longest, and the others start over."""
+    """A batch from each of several loaders. A CombinedLoader's mode says what becomes of the shorter ones."""
 
     def __init__(self, given: Any, parts: list[IndexedSource]) -> None:
         self._given, self._parts = given, parts
         self.dealt, self.knows_length = parts[0].dealt, True
-        self._longest = 0
+        self._mode, self._leader = _mode(given), 0
+        """The leader is a loader that is as long as the epoch. Its batches give the weights."""
 
     def length(self) -> int:
-        return max(part.length() or 0 for part in self._parts)
+        return LENGTHS[self._mode](part.length() or 0 for part in self._parts)
+
+    def _stretch(self, part: IndexedSource) -> None:
+        part.stretch(part.length() or 0 if self._mode == "max_size" else self.length())
 
     def begin(self, epoch: int) -> None:
         for part in self._parts:
-            part.stretch(self.length())
+            self._stretch(part)
             part.begin(epoch)
 
     def rounds(self, position: int, limit: int | None) -> Generator[Round, None, None]:
-        self._longest = [part.length() for part in self._parts].index(self.length())
+        self._leader = [part.length() for part in self._parts].index(self.length())
         for part in self._parts:
             part.pads, part.lookahead = self.pads, self.lookahead
         streams = [part.rounds(position, limit) for part in self._parts]
         try:
-            for rounds in zip(*streams, strict=True):
-                self.rounds_ahead = self._parts[0].rounds_ahead
+            for rounds in zip_longest(*streams):
+                self.rounds_ahead = self._parts[self._leader].rounds_ahead
                 yield self._joined(rounds)
         finally:
             for stream in streams:
@@ -104,15 +113,19 @@ class _CombinedSource(Source):
         spares = [spare for part in self._parts if (spare := part.spare())]
         return self._joined(spares) if len(spares) == len(self._parts) else None
 
-    def _joined(self, rounds: Sequence[Round]) -> Round:
-        return rounds[self._longest]._replace(batch=_shaped_like(self._given, (each.batch for each in rounds)))
+    def _joined(self, rounds: Sequence[Round | None]) -> Round:
+        leader = rounds[self._leader]
+        assert leader is not None
+        # A shorter loader may end inside a round, and then has only padding for this rank.
+        batches = [each.batch if each and each.present >= leader.present else None for each in rounds]
+        return leader._replace(batch=_as_batch(self._given, batches), indices=None)
 
     def state(self) -> dict[str, Any]:
         return {"parts": [part.state() for part in self._parts]}
 
     def restore(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
         for part, saved in zip(self._parts, state["parts"], strict=True):
-            part.stretch(self.length())
+            self._stretch(part)
             part.restore(saved, epoch, position)
 
     def close(self) -> None:
@@ -120,8 +133,8 @@ class _CombinedSource(Source):
             part.close()
 
 
-class _Cycled:
-    """The same for loaders that cannot all be indexed: the epoch ends when each has run out at least once."""
+class _SideBySide:
+    """The same for loaders that cannot all be indexed."""
 
     def __init__(self, given: Any, dealt: list[bool], strategy: Parallelism) -> None:
         self._given, self._loaders, self._dealt = given, flatten(given), dealt
@@ -130,23 +143,19 @@ class _Cycled:
 
     def _own_batches(self, index: int) -> Iterator[Any]:
         loader, ranks = self._loaders[index], self._topology.replicas
-        shared_out = self._dealt[index] and (length_of(loader) or ranks) >= ranks
+        has_enough = _mode(self._given) != "max_size_cycle" or (length_of(loader) or ranks) >= ranks
+        shared_out = self._dealt[index] and has_enough
         return islice(loader, self._topology.replica, None, ranks) if shared_out else iter(loader)
 
+    def __len__(self) -> int:
+        lengths = list(map(length_of, self._loaders))
+        if None in lengths or (self._topology.replicas > 1 and any(self._dealt)) or is_collection(self._given):
+            raise TypeError("The length is not known.")
+        return LENGTHS[_mode(self._given)](lengths)
+
     def __iter__(self) -> Iterator[Any]:
-        streams = [self._own_batches(index) for index in range(len(self._loaders))]
-        unfinished = set(range(len(streams)))
-        while True:
-            found = [list(islice(stream, 1)) for stream in streams]
-            unfinished -= {index for index, batch in enumerate(found) if not batch}
-            if not unfinished:
-                return
-            for index in [index for index, batch in enumerate(found) if not batch]:
-                streams[index] = self._own_batches(index)
-                found[index] = list(islice(streams[index], 1))
-                if not found[index]:
-                    raise MisconfigurationException(f"Training loader {index} has no batches to start over with.")
-            yield _shaped_like(self._given, (batch[0] for batch in found))
+        openers = [partial(self._own_batches, index) for index in range(len(self._loaders))]
+        return (_as_batch(self._given, row) for row in side_by_side(openers, _mode(self._given)))
 
 
 class _EpochRelay:

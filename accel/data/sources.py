@@ -31,6 +31,8 @@ class Round(NamedTuple):
     span: int
     """How far the round moves the position: where batches are dealt, the number of ranks that have one."""
     last: bool
+    indices: Any = None
+    """The samples' places in the dataset, where those are known."""
 
 
 class Source(ABC):

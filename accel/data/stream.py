@@ -189,7 +189,8 @@ class Stream:
         while group := list(islice(rounds, next(sizes))):
             batch = self._strategy.merge_batches([each.batch for each in group])
             samples = None if group[0].samples is None else sum(each.samples or 0 for each in group)
-            yield Round(batch, samples, True, len(group), group[-1].last)
+            indices = None if group[0].indices is None else [index for each in group for index in each.indices]
+            yield Round(batch, samples, True, len(group), group[-1].last, indices)
 
     def _dealt(self, rounds: Iterator[Round]) -> Iterator[Round]:
         for each in rounds:

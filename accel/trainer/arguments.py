@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 _LACKING_ARGUMENTS = {
     "plugins": "Use `precision`, subclass a strategy or an accelerator, or launch with torchrun or srun.",
-    "overfit_batches": "Use limit_train_batches with a loader that does not shuffle.",
-    "barebones": "Pass logger=False and the three enable_* switches as False.",
     "model_registry": "Upload the file at trainer.checkpoint_callback.best_model_path yourself.",
     "gpus": "Use accelerator='gpu' and `devices`.",
     "tpu_cores": "Use accelerator='tpu' and `devices`.",
@@ -44,6 +42,12 @@ def refuse_unknown(arguments: dict[str, Any], known: Iterable[str]) -> None:
             raise TypeError(f"Trainer has no argument {name!r}.{did_you_mean(name, known)}")
         if value:  # Configs that Lightning saved list every argument, at its idle default.
             raise MisconfigurationException(f"accel's Trainer has no `{name}`. {_LACKING_ARGUMENTS[name]}")
+
+
+def check_barebones(**features: Any) -> None:
+    for name, value in features.items():
+        if value:
+            raise MisconfigurationException(f"barebones=True turns off what {name}={value!r} asks for. Drop one.")
 
 
 def whole(name: str, value: Any, least: int, default: Any = None) -> Any:

@@ -7,7 +7,7 @@ from functools import partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from accel.callbacks import Callback, Checkpoint, EarlyStopping
+from accel.callbacks import Callback, Checkpoint, EarlyStopping, WeightAveraging
 from accel.errors import MisconfigurationException
 from accel.trainer.module import Module
 
@@ -75,9 +75,9 @@ class Hooks:
         return self.of_callbacks(name) + self.of_module(name)
 
     def of_users(self, *names: str) -> list[Hook]:
-        """Those of these hooks that the module, or a callback that is not accel's, overrides."""
+        """Those of these hooks that the module, or a callback that may change the weights, overrides."""
         hooks = [getattr(hook, "func", hook) for name in names for hook in self.get(name)]
-        return [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("accel.callbacks")]
+        return [hook for hook in hooks if not _is_harmless(hook)]
 
     def mention(self, words: set[str], *names: str) -> bool:
         """Whether any of these words stands in the code of the user's hooks, or in a function that they name."""
@@ -107,6 +107,11 @@ class Hooks:
         """Called before a file is written, so that it holds what every checkpoint callback decides at this point."""
         while self._waiting_savers:
             self._waiting_savers.popleft()()
+
+
+def _is_harmless(hook: Hook) -> bool:
+    is_accels = (getattr(hook, "__module__", None) or "").startswith("accel.callbacks")
+    return is_accels and not isinstance(getattr(hook, "__self__", None), WeightAveraging)
 
 
 def _words(code: CodeType) -> Iterator[str]:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from accel.callbacks import BasePredictionWriter
 from accel.data.batches import compact, move_batch
 from accel.data.stream import Stream
 from accel.errors import MisconfigurationException
 from accel.trainer.accumulators import LOADER_MARK, Accumulators, close
 from accel.trainer.calls import with_loader_index
+from accel.trainer.predictions import Predictions
 from accel.trainer.steps import keeping_buffers, padding, prepare_step, timed_batches
 
 if TYPE_CHECKING:
@@ -89,20 +91,28 @@ def predict(run: "RunState", streams: list[Stream], keep: bool) -> list[list[Any
     """Each loader's predictions from all ranks, one entry for each batch, in the loader's order."""
     hooks, strategy = run.hooks, run.strategy
     predictions = []
+    run.predictions = made = Predictions(len(streams), keep or any(map(_writes_epochs, run.trainer.callbacks)))
     # Pickling a slice for the other ranks would send all of the tensor that it was cut from.
     to_host = compact if strategy.world_size > 1 else partial(move_batch, device=torch.device("cpu"))
     with _evaluation_mode(run, "predict"):
         hooks.call("on_predict_start")
         hooks.call("on_predict_epoch_start")
         for index in range(len(streams)):
-            outputs = _run_loader(run, "predict", streams, index, None)
-            own = [[to_host(output)] for output in outputs if keep]
+            for output in _run_loader(run, "predict", streams, index, None):
+                if made.keeps:
+                    made.by_loader[index].append(to_host(output))
+            own = [[output] for output in made.by_loader[index] if keep]
             strategy.wait_for_other_ranks()
             turns = zip_longest(*strategy.communicator.gather("gathering the predictions", own))
             predictions.append([entry[0] for turn in turns for entry in turn if entry])
         hooks.call("on_predict_epoch_end")
         hooks.call("on_predict_end")
+    run.predictions = Predictions()  # The Trainer must not keep them in memory.
     return predictions
+
+
+def _writes_epochs(callback: Any) -> bool:
+    return isinstance(callback, BasePredictionWriter) and callback.interval.on_epoch
 
 
 def _run_loader(
@@ -118,7 +128,9 @@ def _run_loader(
     most = run.trainer.num_sanity_val_steps if run.trainer.sanity_checking else None
     stream.begin(run.trainer.current_epoch)
     with closing(stream.batches(most=most)) as batches:
-        for index, (batch, samples, present, _, _) in enumerate(timed_batches(run, batches)):
+        for index, (batch, samples, present, _, _, indices) in enumerate(timed_batches(run, batches)):
+            if present and phase == "predict":
+                run.predictions.begin_batch(loader, indices)
             with nullcontext() if present else padding(run):
                 batch = transfer(batch, loader)
                 metrics.enter_batch(target, batch, samples, not present)

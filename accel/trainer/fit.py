@@ -57,6 +57,8 @@ class FitLoop:
             run.data.streams("train")  # This sets the accumulation, which must not be saved as a change by a hook.
         self.resuming = Resuming(run, saved, self.window, self.schedulers)
         self._data_wait = DataWait(lambda: run.engine.accelerator.synchronize(run.strategy.root_device))
+        self.running_batch: int | None = None
+        """The index of the batch whose hooks or step are running."""
         self._validated_at = -1
         self._has_trained = False
         self.metrics.of_training_batches.clear()
@@ -183,7 +185,7 @@ class FitLoop:
                     raise MisconfigurationException(
                         "A hook changed accumulate_grad_batches, which global_batch_size sets. Drop one of them."
                     )
-                index = self._begin_batch(deal)
+                index = self.running_batch = self._begin_batch(deal)
                 with _NOT_PADDING if deal.present else padding(run):
                     batch = transfer(deal.batch, 0)
                     metrics.enter_batch(metrics.of_training_batches, batch, deal.samples, not deal.present)
@@ -252,7 +254,7 @@ class FitLoop:
 
     def _end_batch(self, stepped: bool) -> bool:
         """Returns whether the run ends here."""
-        self.run.is_logging_step = False
+        self.run.is_logging_step, self.running_batch = False, None
         if not self._has_trained:
             self._has_trained = True
             self._warn_of_eval_mode()
@@ -282,7 +284,7 @@ class FitLoop:
             self.schedulers.step(interval, plateau, math.ceil(self.progress.batch_idx / self.window.size))
 
     def _skip_rest_of_epoch(self) -> None:
-        self.progress.is_last_batch, self.run.is_logging_step = True, False
+        self.progress.is_last_batch, self.run.is_logging_step, self.running_batch = True, False, None
         self.progress.batch_idx += 1
         self.window.batches = 0
         self._step_schedulers("epoch", plateau=False)

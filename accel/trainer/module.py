@@ -71,7 +71,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     @trainer.setter
     def trainer(self, trainer: "Trainer | None") -> None:
         self._trainer = trainer
-        self._traced_logs = None if trainer is None else trainer.run_state.metrics.traced
+        self._traced_logs = None if trainer is None or trainer.barebones else trainer.run_state.metrics.traced
         for child in self.modules():
             if isinstance(child, Module) and child is not self:
                 child.trainer = trainer
@@ -154,6 +154,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
                 self._traced_logs.append((name, value, batch_size, options))
         elif self._trainer is None:
             warn("self.log does nothing outside a Trainer's run.")
+        elif self._trainer.barebones:
+            warn("self.log does nothing with barebones=True.")
         else:
             self._trainer.run_state.metrics.log(name, value, batch_size, options)
 

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from accel.callbacks import Callback
     from accel.engine.plan import Plan
     from accel.strategies import Strategy
+    from accel.trainer.predictions import Predictions
     from accel.trainer.run_state import RunState
     from accel.trainer.state import TrainerState
 
 _LACKING = {
-    **dict.fromkeys(("fit_loop", "validate_loop", "test_loop"), "`current_epoch`, `global_step` and `max_epochs`"),
-    "predict_loop": "what `predict` returns",
+    **dict.fromkeys(("validate_loop", "test_loop"), "`num_val_batches`, `num_test_batches` and the hooks' arguments"),
     "precision_plugin": "`trainer.precision` or `trainer.plan`",
     "scaler": "`on_before_optimizer_step`, which sees unscaled gradients",
     "received_sigterm": "a callback's `on_exception`",
@@ -99,6 +99,18 @@ class TrainerProperties:
     @property
     def current_epoch(self) -> int:
         return self.run_state.progress.epoch
+
+    @property
+    def fit_loop(self) -> Any:
+        """The limits and counters, in Lightning's arrangement."""
+        from accel.compat.fit_loop import FitLoop
+
+        return FitLoop(self)  # type: ignore[arg-type]
+
+    @property
+    def predict_loop(self) -> "Predictions":
+        """During `predict`, this rank's predictions and their samples' indices."""
+        return self.run_state.predictions
 
     @property
     def is_last_batch(self) -> bool:

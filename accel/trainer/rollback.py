@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from accel.checkpoint.weights import plain_parameters, plain_state_dict
+from accel.checkpoint.weights import is_sharded, plain_parameters, plain_state_dict
 from accel.strategies import Strategy
 from accel.trainer.snapshots import (
     MISSING,
@@ -79,10 +79,12 @@ class Rollback:
         found = [
             (root, rest) for root, old in self._saved.items() for rest in differences(old, value_at(checkpoint, root))
         ]
-        sharded = [place for place in found if place[0][0] in _SHARDED_ENTRIES]
-        places = [place for place in found if place[0][0] not in _SHARDED_ENTRIES] + _on_any_rank(
-            self._strategy, sharded
-        )
+        sharded = {
+            (root, rest): None
+            for root, rest in found
+            if root[0] in _SHARDED_ENTRIES or is_sharded(value_at(checkpoint, root + rest))
+        }
+        places = [place for place in found if place not in sharded] + _on_any_rank(self._strategy, list(sharded))
         return {root + rest: value_at(self._saved[root], rest) for root, rest in places}
 
 

@@ -15,6 +15,7 @@ from accel.trainer.calls import Hooks
 from accel.trainer.datamodule import DataModule
 from accel.trainer.metrics import Metrics
 from accel.trainer.module import Module
+from accel.trainer.predictions import Predictions
 from accel.trainer.state import Progress
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class RunState:
         self.compiler: Callable[[Any], Any] | None = None
         self.fit: FitLoop | None = None
         """The loop of the latest `fit`, which checkpoints need after it has ended too."""
+        self.predictions = Predictions()
         self.outer_trainer: Trainer | None = None
         """Another Trainer, from one of whose hooks this run was started on the same module."""
         self.loaded_from: str | None = None

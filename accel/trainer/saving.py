@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from accel.callbacks import Callback, Checkpoint
+from accel.callbacks import Callback, Checkpoint, WeightAveraging
 from accel.checkpoint import hyperparameters
 from accel.checkpoint.frozen import leave_out_frozen
-from accel.checkpoint.weights import plain_parameters, plain_state_dict
-from accel.data.batches import map_tensors
+from accel.checkpoint.weights import is_sharded, plain_parameters, plain_state_dict
+from accel.data.batches import leaves, map_tensors
 from accel.engine.fusion import portable_state
 from accel.engine.optimizer_state import parameter_names
 from accel.notices import warn
@@ -33,7 +33,8 @@ def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool, trai
     run.save_logs()
     run.strategy.check_weights(run.module)
     checkpoint, loop = main_entries(run, weights_only), run.fit
-    scored = loop.scored.replacements(checkpoint["state_dict"]) if loop else {}
+    scored = _averaged_weights(run, checkpoint["state_dict"])
+    scored |= loop.scored.replacements({**checkpoint["state_dict"], **scored}) if loop else {}
     point = loop.resuming.point if loop and not weights_only else None
     patch = point.rollback.patch(checkpoint) if point and point.rollback else []
     if point and point.lacks_weights:
@@ -57,6 +58,16 @@ def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool, trai
     if patch and "accel" in checkpoint:
         checkpoint["accel"]["patch"] = patch
     run.strategy.save_checkpoint(checkpoint, path)
+
+
+def _averaged_weights(run: "RunState", state_dict: dict[str, Any]) -> dict[str, Any]:
+    """What a file shows in place of the trained weights, which are put in `state_dict` if the module lacks them now."""
+    for callback in run.trainer.callbacks:
+        if isinstance(callback, WeightAveraging):
+            averaged, trained = callback.weights_to_save()
+            state_dict.update(trained)
+            return averaged
+    return {}
 
 
 def main_entries(run: "RunState", weights_only: bool = False) -> dict[str, Any]:
@@ -107,6 +118,10 @@ def _gather_shards(run: "RunState", checkpoint: dict[str, Any]) -> None:
     for key in ("state_dict", "optimizer_states"):
         if key in checkpoint:
             checkpoint[key] = run.engine.ready_to_write(checkpoint[key])
+    states = checkpoint.get("callbacks", {}) if run.strategy.sharded else {}
+    states.update(
+        {key: run.engine.ready_to_write(own) for key, own in states.items() if any(map(is_sharded, leaves(own)))}
+    )
 
 
 def _call_hooks(run: "RunState", checkpoint: dict[str, Any], weights_only: bool) -> None:

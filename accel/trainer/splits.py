@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from accel.data.combined import CombinedLoader
 from accel.data.global_batch import divisors, split_global_batch
 from accel.data.loaders import flatten, is_unshuffled, make_source
+from accel.data.overfitting import unshuffled
 from accel.data.sources import Source
 from accel.data.stream import Stream
 from accel.errors import MisconfigurationException
@@ -67,14 +69,21 @@ class Splits:
                 f"There is no {split} data. Pass a loader or a DataModule, or define `{split}_dataloader`."
             )
         given, limit = self._ask(split, limit)
-        self.loaders[split] = given
+        if self._trainer.overfit_batches and self._trainer.state.fn == "fit":
+            given = unshuffled(given, split)
+        self.loaders[split] = given.iterables if isinstance(given, CombinedLoader) else given
+        side_by_side = isinstance(given, CombinedLoader) and given.mode != "sequential"
+        if side_by_side and split == "predict":
+            raise MisconfigurationException(
+                "`predict` reads its loaders in turn. Give the CombinedLoader mode='sequential'."
+            )
         if not training and (given is None or (isinstance(given, (list, tuple, dict)) and not given)):
             return []
         deal, own_seed = self._run.use_distributed_sampler, 0 if self._seeded_alike else topology.replica
-        loaders = [given] if training else flatten(given)
+        loaders = [given] if training or side_by_side else flatten(given)
         sources = [make_source(loader, strategy, deal, training, own_seed) for loader in loaders]
         if training and topology.replicas > 1 and sources[0].dealt and any(map(is_unshuffled, flatten(given))):
-            if not self._said_unshuffled:
+            if not self._said_unshuffled and not self._trainer.overfit_batches:
                 notice("The training loader does not shuffle, and accel keeps its order. Lightning would shuffle it.")
             self._said_unshuffled = True
         if training and self._trainer.global_batch_size:

@@ -56,6 +56,7 @@ class Trainer(TrainerProperties):
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         limit_predict_batches: int | float | None = None,
+        overfit_batches: int | float = 0.0,
         val_check_interval: int | float | str | timedelta | dict[str, int] | None = None,
         check_val_every_n_epoch: int | None = 1,
         num_sanity_val_steps: int | None = None,
@@ -74,6 +75,7 @@ class Trainer(TrainerProperties):
         use_distributed_sampler: bool = True,
         profiler: Profiler | str | None = None,
         detect_anomaly: bool = False,
+        barebones: bool = False,
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int = 0,
         default_root_dir: str | os.PathLike[str] | None = None,
@@ -84,6 +86,21 @@ class Trainer(TrainerProperties):
     ) -> None:
         if lacking:
             check.refuse_unknown(lacking, inspect.signature(Trainer).parameters)
+        self.barebones = barebones
+        if barebones:
+            check.check_barebones(
+                logger=logger,
+                enable_checkpointing=enable_checkpointing,
+                enable_progress_bar=enable_progress_bar,
+                enable_model_summary=enable_model_summary,
+                log_every_n_steps=log_every_n_steps,
+                num_sanity_val_steps=num_sanity_val_steps,
+                fast_dev_run=fast_dev_run,
+                detect_anomaly=detect_anomaly,
+                profiler=profiler,
+            )
+            logger = enable_checkpointing = enable_progress_bar = enable_model_summary = False
+            log_every_n_steps = num_sanity_val_steps = 0
         engine = EngineCore(
             accelerator, devices, strategy, precision, num_nodes, compile, fused_optimizers, sync_batchnorm
         )
@@ -117,6 +134,9 @@ class Trainer(TrainerProperties):
         )
         if self.fast_dev_run:
             self._limit_to(int(self.fast_dev_run))
+        self.overfit_batches = check.batch_limit("overfit_batches", overfit_batches or 0.0)
+        if self.overfit_batches:
+            self.limit_train_batches = self.limit_val_batches = self.overfit_batches
 
         self.default_root_dir = os.path.abspath(local_path(default_root_dir or "."))
         self.loggers = check.make_loggers(False if self.fast_dev_run else logger, self.default_root_dir)

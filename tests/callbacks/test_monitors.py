@@ -78,5 +78,5 @@ def test_throughput_leaves_validation_out_and_counts_on_after_a_resume(monkeypat
 
 
 def test_a_callback_that_accel_lacks_names_the_alternative():
-    with pytest.raises(ImportError, match="AveragedModel"):
+    with pytest.raises(ImportError, match="Use WeightAveraging"):
         from accel.callbacks import StochasticWeightAveraging  # noqa: F401

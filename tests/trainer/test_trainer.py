@@ -61,7 +61,7 @@ def test_limits_and_cadence(arguments, steps, validated_at, validation_batches):
         ({"accumulate_grad_batches": 0}, MisconfigurationException, "from 1 up"),
         ({"limit_val_batches": 1.5}, MisconfigurationException, "fraction"),
         ({"gradient_clip_algorithm": "nrom"}, MisconfigurationException, "'norm' or 'value'"),
-        ({"overfit_batches": 2}, MisconfigurationException, "limit_train_batches"),
+        ({"model_registry": "name"}, MisconfigurationException, "best_model_path"),
         ({"callbacks": [object()]}, MisconfigurationException, "accel's Callback"),
         ({"callbacks": accel.callbacks.ModelCheckpoint()}, MisconfigurationException, "enable_checkpointing=False"),
         ({"val_check_interval": 6}, MisconfigurationException, "more than the 5 batches"),
@@ -227,8 +227,6 @@ def test_weights_that_do_not_fit_are_named():
 def test_what_lightning_has_and_accel_lacks_names_the_alternative():
     with pytest.raises(AttributeError, match="on_before_optimizer_step"):
         _ = trainer().scaler
-    with pytest.raises(ImportError, match="dict or list of loaders"):
-        from accel.utilities import CombinedLoader  # noqa: F401
 
 
 def test_a_fit_after_a_failed_one_starts_its_epoch_over():

@@ -1,0 +1,5 @@
+"""`CombinedLoader`, where Lightning has it."""
+
+from accel.data.combined import CombinedLoader
+
+__all__ = ["CombinedLoader"]
