@@ -1,0 +1,87 @@
+"""`replace_lightning`: turns the switch on, here and in child processes. This file imports no torch."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from accel.errors import MisconfigurationException
+
+PACKAGES = {
+    "lightning": ("lightning.fabric", "lightning.pytorch"),
+    "lightning_fabric": ("lightning_fabric",),
+    "pytorch_lightning": ("pytorch_lightning",),
+}
+"""Each package that Lightning installs, and the APIs in it."""
+VARIABLE = "ACCEL_REPLACE_LIGHTNING"
+
+
+def replace_lightning() -> None:
+    """Make accel's classes stand in for the installed Lightning's, in this process and those that it starts.
+
+    Call it before importing anything that is built on Lightning. It lasts for the life of the process.
+    """
+    if is_on():
+        return
+    if not any(map(find_spec, PACKAGES)):
+        raise MisconfigurationException(
+            "There is no Lightning to replace: neither `lightning` nor `pytorch_lightning` is installed. Install the "
+            "one that the program imports, or change its imports to `import accel as L`."
+        )
+    if imported := [name for name in PACKAGES if name in sys.modules]:
+        from accel.compat import stand_ins
+
+        stand_ins.check_unused(imported)
+        for name in imported:
+            stand_ins.put_in(name)
+    watch_imports()
+    _follow_children()
+
+
+def is_on() -> bool:
+    return any(isinstance(finder, _Watcher) for finder in sys.meta_path)
+
+
+def watch_imports() -> None:
+    """Replace each package's names once it is imported, so that a process which never imports one pays nothing."""
+    sys.meta_path.insert(0, _Watcher())
+
+
+def _follow_children() -> None:
+    """Python runs a `sitecustomize` on its path at start-up, however it is started: by spawn, joblib, Ray or a shell."""
+    folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", folder)]
+    os.environ.update({VARIABLE: sys.prefix, "PYTHONPATH": os.pathsep.join([folder, *others])})
+    if sys.flags.ignore_environment:
+        from accel.notices import warn
+
+        warn("With Python's -E or -I, workers that are spawned keep Lightning unless they call replace_lightning too.")
+
+
+class _Watcher:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in PACKAGES:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec and spec.loader:
+            spec.loader = _ReplacingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _ReplacingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        from accel.compat import stand_ins
+
+        stand_ins.put_in(module.__name__)
