@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from accel.callbacks import Callback
+    from accel.compat.switch import replace_lightning
     from accel.engine.engine import Engine, Fabric
     from accel.migration import migrate
     from accel.randomness import seed_everything
@@ -25,6 +26,7 @@ __all__ = [
     "Module",
     "Trainer",
     "migrate",
+    "replace_lightning",
     "seed_everything",
     "simulate",
 ]
@@ -45,6 +47,7 @@ _HOMES = {
     "Module": "trainer.module",
     "Trainer": "trainer.trainer",
     "migrate": "migration",
+    "replace_lightning": "compat.switch",
     "seed_everything": "randomness",
     "simulate": "simulation",
 }

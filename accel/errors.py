@@ -4,6 +4,8 @@ import difflib
 import os
 from collections.abc import Iterable
 
+_LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
+
 
 class MisconfigurationException(ValueError):
     """What was asked cannot work. The message names the cause and the way out."""
@@ -43,3 +45,17 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that suggests the nearest choice; empty when none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def if_lightnings(value: object) -> str:
+    """A sentence, with a leading space, for an object that is built on Lightning's classes; empty for any other."""
+    if not any(cls.__module__.partition(".")[0] in _LIGHTNING for cls in type(value).__mro__):
+        return ""
+    from accel.compat.switch import is_on
+
+    if is_on():
+        return f" accel has nothing to put in place of Lightning's {type(value).__name__}."
+    return (
+        " It is built on Lightning: call `accel.replace_lightning()` before importing it, or start the script with "
+        "`accel run --lightning`."
+    )

@@ -35,6 +35,8 @@ class Strategy:
     communicator = Communicator()
     lightning_module: Any = None
     """The module that a Trainer is running; None under an Engine."""
+    checkpoint_io: Any = None
+    """A plug-in that writes, reads and removes checkpoints in accel's place."""
     sharded = False
     """Whether each rank holds only a part of the weights, so that all must run every forward and backward pass."""
     state_dict_type = "full"
@@ -72,6 +74,10 @@ class Strategy:
         """Told the Plan's precision, after the devices."""
 
     # Setting up.
+
+    def connect(self, model: nn.Module) -> None:
+        """Give the Trainer a module without running it, as for `save_checkpoint`."""
+        self.lightning_module = model
 
     def has_sharded(self, module: nn.Module) -> bool:
         """Whether an earlier run has left this module sharded."""
@@ -185,19 +191,28 @@ class Strategy:
         self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
         """Write a checkpoint. Only rank 0's is complete, but for the shards of a sharded one."""
-        self.communicator.on_rank_zero("writing a checkpoint", lambda: write_checkpoint(checkpoint, filepath))
+        write = partial(write_checkpoint, checkpoint, filepath)
+        if self.checkpoint_io is not None:
+            from accel.compat import checkpoint_io
+
+            write = partial(checkpoint_io.save, self.checkpoint_io, checkpoint, filepath, storage_options)
+        self.communicator.on_rank_zero("writing a checkpoint", write)
 
     def load_checkpoint(
         self, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Read a checkpoint onto the CPU. Of a sharded folder, all but the shards."""
         any_dict = self.lightning_module is None  # A loop of one's own saves what it likes.
-        read = partial(read_checkpoint, checkpoint_path, weights_only=weights_only is not False, any_dict=any_dict)
+        read = partial(read_checkpoint, checkpoint_path, weights_only=weights_only, any_dict=any_dict)
+        if self.checkpoint_io is not None:
+            from accel.compat import checkpoint_io
+
+            read = partial(checkpoint_io.load, self.checkpoint_io, checkpoint_path, weights_only)
         return self.communicator.together("reading the checkpoint", read)
 
     def remove_checkpoint(self, filepath: str | os.PathLike[str]) -> None:
         if self.is_global_zero:
-            remove_checkpoint(filepath)
+            (remove_checkpoint if self.checkpoint_io is None else self.checkpoint_io.remove_checkpoint)(filepath)
 
     # What users call.
 

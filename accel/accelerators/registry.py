@@ -43,6 +43,8 @@ _registered: dict[str, type[Accelerator]] = {
 }
 _broken_plugins: dict[str, str] = {}
 _started: set[str] = set()
+in_place_of_cuda: Accelerator | None = None
+"""The target of a migration in force."""
 
 
 @overload
@@ -119,6 +121,13 @@ def resolve(request: str | Accelerator) -> Accelerator:
             reason = " ".join(f"{kind}: {_obstacle(_registered[kind])}" for kind in _ALIASES[key])
         raise MisconfigurationException(f"The accelerator {key!r} is not available. {reason}")
     return cls()
+
+
+def stand_in_for(request: str | Accelerator) -> Accelerator | None:
+    """A migration makes CUDA look present. A request that would choose it gets the migration's target."""
+    if isinstance(request, str):
+        return in_place_of_cuda if request.strip().lower() in ("auto", "gpu", "cuda") else None
+    return in_place_of_cuda if type(request) is CUDAAccelerator else None
 
 
 def describe() -> list[dict[str, Any]]:

@@ -152,6 +152,8 @@ def repeat(
         return source[1] in hparams if source[0] == "hparam" else source[0] != "left out"
 
     values = {name: value_of(source, True) for name, source in sources.items() if is_stored(source)}
+    # An `on_save_checkpoint` may have put back an argument that `save_hyperparameters` ignored.
+    values |= {name: guess[name] for name in sources.keys() & guess.keys() if sources[name][0] == "left out"}
     if not is_own:
         values = {**{name: value for name, value in guess.items() if name in named or not call}, **values}
     kinds = {parameter.kind: name for name, parameter in parameters.items()}

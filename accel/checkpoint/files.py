@@ -40,12 +40,19 @@ class _Pickled(CheckpointError):
     """The file is whole, but opens only with `weights_only=False`."""
 
 
+def as_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """What `torch.save` is given: plain values on the host. Under `replace_lightning`, objects stay as they are."""
+    from accel.compat import checkpoints, switch
+
+    convert = checkpoints.encode_keeping_objects if switch.is_on() else encode
+    plain, notes = convert({**checkpoint, VERSION_KEY: FORMAT_VERSION})
+    return {**plain, NOTES_KEY: notes} if notes else plain
+
+
 def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
     """Writes all of `checkpoint` or nothing. A file that was at `path` stays whole until the new one is."""
     path = local_path(path)
-    plain, notes = encode({**checkpoint, VERSION_KEY: FORMAT_VERSION})
-    if notes:
-        plain[NOTES_KEY] = notes
+    plain = as_stored(checkpoint)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(path.parent)
@@ -61,9 +68,12 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str], *, weights_only: bool = True, any_dict: bool = False
+    path: str | os.PathLike[str], *, weights_only: bool | None = True, any_dict: bool = False
 ) -> dict[str, Any]:
     """A checkpoint of accel's or Lightning's, or `any_dict`, on the CPU. Of a sharded folder, all but the shards."""
+    from accel.compat.checkpoints import loads_weights_only
+
+    weights_only = loads_weights_only(weights_only)
     checkpoint = _load(local_path(path), weights_only, any_dict=any_dict)
     try:
         return decode(checkpoint, checkpoint.pop(NOTES_KEY, {}), weights_only)

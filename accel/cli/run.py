@@ -10,12 +10,14 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+import accel
 from accel.errors import MisconfigurationException, check_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", metavar="NAME", help="the accelerator (default: the best one present)")
     parser.add_argument("--log", metavar="FILE", help="keep the report of the rules that fired in this file")
+    parser.add_argument("--lightning", action="store_true", help="put accel in the place of the installed Lightning")
     # One argument, because argparse would take a `--` that follows SCRIPT for itself.
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
-        raise MisconfigurationException("Name the script: accel run [--to NAME] SCRIPT [args].")
+        raise MisconfigurationException("Name the script: accel run [--to NAME] [--lightning] SCRIPT [args].")
     check_path(words[0])
     check_path(args.log or "")
     path = Path(words[0]).absolute()
@@ -39,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
 
     from accel.migration import migrate
 
+    if args.lightning:
+        accel.replace_lightning()
     # The migration ends with the interpreter, after the script's threads and its own exit handlers.
     until_exit = ExitStack()
     until_exit.enter_context(migrate(args.to, log=args.log))

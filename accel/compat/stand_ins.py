@@ -21,20 +21,21 @@ _OWN_HELPERS = ("rank_zero_", "move_data_to_device")
 """These work with either framework, and programs configure Lightning's through its loggers."""
 
 
-def put_in(package: str) -> None:
+def put_in(packages: list[str]) -> None:
     """Called once for each of Lightning's packages, when it has been imported."""
-    pairs = _pairs(package)
-    for name, module in _modules(package):
+    pairs = _pairs(packages)
+    for name, module in _modules(*packages):
         for key, value in list(vars(module).items()):
             if id(value) in pairs and not _keeps(name, pairs[id(value)][1]):
                 setattr(module, key, pairs[id(value)][1])
-    _rebase(package, pairs)
-    _adapt(package)
+    _rebase(pairs)
+    for api in _apis(packages):
+        _adapt(api)
 
 
 def check_unused(packages: list[str]) -> None:
     """Refuses if a module outside Lightning has taken one of its classes, since it would keep that one."""
-    pairs = {key: pair for package in packages for key, pair in _pairs(package).items()}
+    pairs = _pairs(packages)
     classes = [theirs for theirs, _ in pairs.values() if isinstance(theirs, type)]
     found = {
         cls.__module__: f"built {cls.__name__} on Lightning's {base.__name__}"
@@ -59,9 +60,13 @@ def _too_late(cause: str) -> MisconfigurationException:
     )
 
 
-def _pairs(package: str) -> Pairs:
+def _apis(packages: list[str]) -> list[str]:
+    return [api for package in packages for api in PACKAGES[package]]
+
+
+def _pairs(packages: list[str]) -> Pairs:
     pairs: Pairs = {}
-    for api in PACKAGES[package]:
+    for api in _apis(packages):
         root = import_module(api)
         shared = [each.name for each in pkgutil.iter_modules(root.__path__) if each.name in dir(accel)]
         places: list[tuple[list[ModuleType], dict[str, Any]]] = [([root], _exports(accel, root))]
@@ -88,9 +93,10 @@ def _is_replaceable(value: Any, name: str) -> bool:
     return is_code and value.__module__.partition(".")[0] in PACKAGES and not name.startswith(_OWN_HELPERS)
 
 
-def _modules(package: str) -> Iterator[tuple[str, ModuleType]]:
+def _modules(*packages: str) -> Iterator[tuple[str, ModuleType]]:
+    prefixes = tuple(f"{package}." for package in packages)
     for name, module in list(sys.modules.items()):
-        if (name == package or name.startswith(f"{package}.")) and module is not None:
+        if f"{name}.".startswith(prefixes) and module is not None:
             yield name, module
 
 
@@ -100,7 +106,7 @@ def _keeps(module: str, ours: Any) -> bool:
     return is_hardware and module.endswith((".accelerator_connector", "fabric.connector"))
 
 
-def _rebase(package: str, pairs: Pairs) -> None:
+def _rebase(pairs: Pairs) -> None:
     """Lightning's remaining callbacks, loggers and modules become subclasses of accel's.
 
     Its strategies, accelerators and profilers do not: they implement another protocol, and the Trainer refuses them.
@@ -109,11 +115,10 @@ def _rebase(package: str, pairs: Pairs) -> None:
     bases = {theirs: ours for theirs, ours in pairs.values() if isinstance(ours, type) and issubclass(ours, kinds)}
     for base in bases:
         for cls in type.__subclasses__(base):
-            if id(cls) not in pairs and cls.__module__.partition(".")[0] == package:
+            if id(cls) not in pairs and cls.__module__.partition(".")[0] in PACKAGES:
                 cls.__bases__ = tuple(dict.fromkeys(bases.get(each, each) for each in cls.__bases__))
 
 
-def _adapt(package: str) -> None:
+def _adapt(api: str) -> None:
     """Where Lightning's own code has to know of accel's."""
-    for api in PACKAGES[package]:
-        import_module(f"{api}.strategies").ParallelStrategy.register(accel.strategies.DDPStrategy)
+    import_module(f"{api}.strategies").ParallelStrategy.register(accel.strategies.DDPStrategy)

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
@@ -35,9 +36,10 @@ def replace_lightning() -> None:
         from accel.compat import stand_ins
 
         stand_ins.check_unused(imported)
-        for name in imported:
-            stand_ins.put_in(name)
     watch_imports()
+    for name in imported:
+        if name != "lightning_fabric" or "pytorch_lightning" not in imported:
+            _replace_in(name)
     _follow_children()
 
 
@@ -51,7 +53,7 @@ def watch_imports() -> None:
 
 
 def _follow_children() -> None:
-    """Python runs a `sitecustomize` on its path at start-up, however it is started: by spawn, joblib, Ray or a shell."""
+    """Python runs a `sitecustomize` that is on its path, whoever starts it: multiprocessing, joblib or a shell."""
     folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", folder)]
     os.environ.update({VARIABLE: sys.prefix, "PYTHONPATH": os.pathsep.join([folder, *others])})
@@ -82,6 +84,17 @@ class _ReplacingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        from accel.compat import stand_ins
+        _replace_in(module.__name__)
 
-        stand_ins.put_in(module.__name__)
+
+def _replace_in(package: str) -> None:
+    from accel.compat import stand_ins
+
+    # pytorch_lightning builds its classes on those of lightning_fabric, which must wait until it has.
+    if package != "lightning_fabric":
+        stand_ins.put_in(["lightning_fabric", package] if package == "pytorch_lightning" else [package])
+    elif "pytorch_lightning" not in sys.modules:
+        if find_spec("pytorch_lightning"):
+            import_module("pytorch_lightning")
+        else:
+            stand_ins.put_in([package])

@@ -53,6 +53,9 @@ class EngineCore:
         )
         """Whether the hardware and the precision allow one program for the whole step."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "step"}  # Each `fit` makes its own.
+
     def start(self) -> None:
         """Start the other ranks if nobody has, and set up this rank's device."""
         self.strategy.setup_environment()

@@ -10,7 +10,7 @@ from accel.accelerators import Accelerator
 from accel.accelerators import registry as accelerators
 from accel.distributed.cluster import Cluster, check_cluster, detect_cluster
 from accel.engine.precision import dtype_of, parse_precision, with_dtype
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, if_lightnings
 from accel.notices import Change
 from accel.strategies import SingleDeviceStrategy, Strategy
 from accel.strategies import registry as strategies
@@ -67,10 +67,14 @@ def make_plan(
         raise MisconfigurationException(
             f"compile is False, True (the forward pass) or 'step' (with backward and the update), not {compile!r}."
         )
-    hardware = accelerators.resolve(accelerator)
+    changes: list[Change] = []
+    hardware = accelerators.stand_in_for(accelerator) or accelerators.resolve(accelerator)
+    if accelerators.stand_in_for(accelerator) and accelerator != "auto":
+        asked = accelerator if isinstance(accelerator, str) else accelerator.name()
+        changes.append(Change("accelerator", asked, hardware.name(), "the program is being migrated"))
+        devices = "auto" if str(devices) == "-1" else devices  # All GPUs are not all cores.
     cluster = detect_cluster()
     parsed, chosen = _choose_devices(hardware, devices, cluster)
-    changes: list[Change] = []
     splitter = _choose_strategy(strategy, hardware, len(chosen) * num_nodes, changes)
     if cluster is not None and not splitter.single_process:
         check_cluster(cluster, len(chosen), num_nodes)
@@ -146,7 +150,9 @@ def _choose_strategy(request: str | Strategy, hardware: Accelerator, count: int,
             name = own
         request = strategies.lookup(name)()
     elif not isinstance(request, Strategy):
-        raise MisconfigurationException(f"strategy is a name or an accel Strategy, not {request!r}.")
+        raise MisconfigurationException(
+            f"strategy is a name or an accel Strategy, not {request!r}.{if_lightnings(request)}"
+        )
     if obstacle := request.obstacle(hardware, count):
         raise MisconfigurationException(
             f"The {strategies.name_of(request)} strategy cannot run on {count} x {hardware.name()}: {obstacle}"

@@ -69,6 +69,7 @@ def _start(migration: Migration, undo: ExitStack, parents_folder: str | None = N
     reach.follow_children(migration, undo, _start_in_child, parents_folder)
     _restore_defaults_later(undo)
     patches.assign(undo, Migration, "active", migration)
+    patches.assign(undo, registry, "in_place_of_cuda", migration.accelerator)
     patches.install(migration, undo)
     cuda.watch_backend_flags(migration, undo)
     precision.share_scaler_state(undo)

@@ -49,6 +49,8 @@ def run(state: RunState, ckpt_path: Location, weights_only: bool | None, keep_pr
             state.hooks.call("on_fit_end")
             loop.resuming.finish()
         call_everywhere(state, "teardown")
+        if finish_writing := getattr(state.strategy.checkpoint_io, "teardown", None):
+            finish_writing()
     return result
 
 
