@@ -4,7 +4,7 @@ import pickle
 import random
 from collections.abc import Iterable
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ _NOT_OPENED = (
     "threading",
     "queue",
 )
+_WITHOUT_GLOBAL_GENERATORS = ("builtins", "torch", "numpy", "pandas", "random", "typing", "abc", "collections")
 _MOST_PARTS, _LONGEST_CONTAINER = 2000, 256
 
 
@@ -50,12 +51,35 @@ def _children(owner: Any) -> Iterable[tuple[Any, Any]]:
         return [("self", owner.__self__)]
     if isinstance(owner, FunctionType):
         return _variables(owner).items()
-    return () if str(type(owner).__module__).startswith(_NOT_OPENED) else attributes_of(owner).items()
+    if str(type(owner).__module__).startswith(_NOT_OPENED):
+        return ()
+    return (_generators_of_class(type(owner)) | attributes_of(owner)).items()
+
+
+def _generators_of_class(cls: type) -> dict[str, Any]:
+    """Those that a class holds, and the global ones that its methods name."""
+    found = {}
+    for base in cls.__mro__:
+        if str(base.__module__).partition(".")[0] not in _WITHOUT_GLOBAL_GENERATORS:
+            for name, value in vars(base).items():
+                if isinstance(value, FunctionType):
+                    found |= {f"{name}.{key}": each for key, each in _global_generators(value).items()}
+                elif is_generator(value):
+                    found[name] = value
+    return found
+
+
+def _global_generators(function: FunctionType) -> dict[str, Any]:
+    codes = [function.__code__]
+    for code in codes:  # A comprehension has code of its own.
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    names = (name for code in codes for name in code.co_names)
+    return {name: value for name in names if is_generator(value := function.__globals__.get(name))}
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
     code = function.__code__
-    found = {name: value for name in code.co_names if is_generator(value := function.__globals__.get(name))}
+    found = _global_generators(function)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             found[name] = cell.cell_contents

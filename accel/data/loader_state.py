@@ -1,23 +1,17 @@
 """What a loader carries from one epoch to the next: its generators, and what its samplers keep for themselves."""
 
 import copy
-from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from accel.data.batches import fingerprint
 from accel.data.generators import attributes_of, generators_in, get_state, is_generator, parts_of, set_state
+from accel.data.packing import Attribute, assign, is_too_large, sample, try_to_pack
 from accel.data.samplers import comes_from, is_stateful, samplers_of
-
-_ATOMS = {int, float, bool, str, type(None)}
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque, "set": set}
-_LONGEST = 2**25
-"""A longer list or array is taken for the data itself, such as a corpus of tokens, which must not be copied."""
+from accel.notices import warn
 
 
 class LoaderState:
@@ -32,28 +26,51 @@ class LoaderState:
         self._loader, self._asked = None if isinstance(loader, (list, tuple)) else loader, asked
         self._first: dict[str, tuple[Any, list[Any], Any]] = {}
         """Each attribute as it was at first: the object, its items if it is a list, and its packed form."""
-        for path, value in self._attributes(parts_of(self._loader)):
-            items = list(value) if isinstance(value, list) else []
-            self._first[path] = value, items, _try_to_pack(value, items)
+        self._too_large: dict[str, Any] = {}
+        """A sample of each array that is not copied."""
+        for attribute in self._attributes(parts_of(self._loader)):
+            path, value, _ = attribute
+            if is_too_large(attribute):
+                self._too_large[path] = sample(value)
+            else:
+                items = list(value) if isinstance(value, list) else []
+                self._first[path] = value, items, try_to_pack(attribute, value, items)
         self._changed: set[str] = set()
 
     def generators(self) -> dict[str, Any]:
         return generators_in(parts_of(self._loader))
 
     def snapshot(self) -> dict[str, Any]:
-        parts, attributes = parts_of(self._loader), {}
-        for path, value in self._attributes(parts):
+        parts, attributes, lost = parts_of(self._loader), {}, []
+        for attribute in self._attributes(parts):
+            path, value, _ = attribute
+            if is_too_large(attribute):
+                lost += [path] if self._too_large.setdefault(path, mark := sample(value)) != mark else []
+                continue
             first, items, packed_first = self._first.get(path, (None, [], None))
-            packed = _try_to_pack(value, items)
+            packed = try_to_pack(attribute, first, items)
             if packed is not None and (packed != packed_first or path in self._changed):
                 self._changed.add(path)
                 attributes[path] = packed, value is first
+        for path in lost:
+            self._leave_out(path, attributes)
         return {
             "generators": {path: get_state(generator) for path, generator in generators_in(parts).items()},
             "samplers": {path: copy.deepcopy(each.state_dict()) for path, each in self._stateful(parts).items()},
             "epochs": {path: part.epoch for path, part in parts.items() if _counts_epochs(part)},
             "attributes": attributes,
         }
+
+    def _leave_out(self, lost: str, attributes: dict[str, Any]) -> None:
+        """Labels that came back in their shuffled order, without their features, would belong to other samples."""
+        warn(
+            f"{lost} changes as it is read and is too large to save, so a resumed run will have its samples in another "
+            "order. Shuffle a list of indices in its place."
+        )
+        for path, (packed, _) in list(attributes.items()):
+            if path.rpartition(".")[0] == lost.rpartition(".")[0] and packed[0] != "atom":
+                self._changed.discard(path)
+                del attributes[path]
 
     def completed(self, earlier: Any) -> Any:
         """An earlier snapshot, with the first values of the attributes that have changed only since."""
@@ -87,7 +104,7 @@ class LoaderState:
             owner, _, name = path.rpartition(".")
             if owner in owners:
                 self._changed.add(path)
-                _assign(owners[owner], name, packed, in_place, self._first.get(path, (None, []))[1])
+                assign(owners[owner], name, packed, in_place, self._first.get(path, (None, []))[1])
         for path, generator in generators_in(parts).items():
             if path in snapshot["generators"]:
                 set_state(generator, snapshot["generators"][path])
@@ -123,19 +140,13 @@ class LoaderState:
 
         return {path: part for path, part in parts.items() if decides_order(part)}
 
-    def _attributes(self, parts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    def _attributes(self, parts: dict[str, Any]) -> Iterator[Attribute]:
         """A sampler that is itself a list has that as its attribute, without a name."""
-        dataset = getattr(self._loader, "dataset", self)
+        dataset, samplers = getattr(self._loader, "dataset", self), self._samplers(parts)
         for path, owner in self._owners(parts).items():
             for name, value in (attributes_of(owner) | ({"": owner} if isinstance(owner, list) else {})).items():
-                if value is not dataset and _length(value) <= _LONGEST:
-                    yield f"{path}.{name}", value
-
-
-def _length(value: Any) -> int:
-    if isinstance(value, (Tensor, np.ndarray)):
-        return value.size if isinstance(value, np.ndarray) else value.numel()
-    return len(value) if isinstance(value, (list, tuple, dict)) else 0
+                if value is not dataset:
+                    yield Attribute(f"{path}.{name}", value, id(owner) in samplers or isinstance(owner, Sampler))
 
 
 def _has_set_epoch(part: Any) -> bool:
@@ -144,74 +155,3 @@ def _has_set_epoch(part: Any) -> bool:
 
 def _counts_epochs(part: Any) -> bool:
     return _has_set_epoch(part) and type(getattr(part, "epoch", None)) is int
-
-
-def _assign(owner: Any, name: str, packed: Any, in_place: bool, first_items: list[Any]) -> None:
-    """What the run changed in place is restored in place, since other objects may share it."""
-    current = vars(owner).get(name) if name else owner
-    if _try_to_pack(current, first_items) == packed:
-        return
-    if packed[0] == "order":
-        order = _unpack(packed[1])
-        if packed[2] != len(first_items):  # The data has changed, so the saved order means nothing.
-            return
-        value = [first_items[index] for index in order]
-    else:
-        value = _unpack(packed)
-    if isinstance(current, defaultdict) and isinstance(value, dict):
-        value = defaultdict(current.default_factory, value)
-    same_shape = isinstance(current, (Tensor, np.ndarray)) and current.shape == getattr(value, "shape", None)
-    if in_place and (isinstance(current, list) or (same_shape and current.ndim)):
-        current[:] = value
-    elif name:
-        vars(owner)[name] = value
-
-
-def _try_to_pack(value: Any, first_items: list[Any]) -> Any:
-    """None for what cannot be packed. A list of samples or other objects is packed as an order of its first items."""
-    try:
-        return _pack(list(value) if isinstance(value, list) else value, nested=False)
-    except TypeError:
-        places = {id(item): index for index, item in enumerate(first_items)}
-        if isinstance(value, list) and all(id(item) in places for item in value):
-            return "order", _pack([places[id(item)] for item in value]), len(first_items)
-        return None
-
-
-def _pack(value: Any, nested: bool = True) -> tuple[Any, ...]:
-    """Numbers, text, indices and weights, as tuples that `==` can compare. Raises TypeError on anything else."""
-    kind = type(value)
-    if kind in _ATOMS:
-        return "atom", value
-    if kind is Tensor and value.is_cpu and value.layout == torch.strided:
-        return "tensor", _pack(value.detach().numpy(), nested)
-    if kind is np.ndarray or isinstance(value, np.generic):
-        is_index = value.dtype.kind in "iu" and value.ndim <= 2
-        if is_index or (value.dtype.kind in "fbU" and value.ndim <= (0 if nested else 1)):
-            return "array" if kind is np.ndarray else "scalar", value.dtype.str, value.shape, value.tobytes()
-    if kind in (dict, defaultdict) and not nested:
-        return "dict", _pack(list(value)), _pack(list(value.values()))
-    if kind in _SEQUENCES.values() and getattr(value, "maxlen", None) is None:
-        kinds = set(map(type, value))
-        if kinds == {int} and len(value) > 8 and 0 <= min(value) <= max(value) < 2**63:
-            return kind.__name__, "indices", _pack(np.array(list(value), np.min_scalar_type(max(value))))
-        if kinds <= _ATOMS:
-            return kind.__name__, "atoms", tuple(value)
-        return kind.__name__, "packed", tuple(map(_pack, value))
-    raise TypeError(f"A {kind.__name__} is not saved.")
-
-
-def _unpack(packed: tuple[Any, ...]) -> Any:
-    kind, *rest = packed
-    if kind == "atom":
-        return rest[0]
-    if kind == "tensor":
-        return torch.from_numpy(_unpack(rest[0]))
-    if kind in ("array", "scalar"):
-        array = np.frombuffer(rest[2], rest[0]).reshape(rest[1]).copy()
-        return array if kind == "array" else array[()]
-    if kind == "dict":
-        return dict(zip(*map(_unpack, rest), strict=True))
-    form, items = rest
-    items = _unpack(items).tolist() if form == "indices" else items if form == "atoms" else map(_unpack, items)
-    return _SEQUENCES[kind](items)

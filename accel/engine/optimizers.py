@@ -78,16 +78,26 @@ def searches(optimizer: Optimizer) -> bool:
 
 def takes_closure(optimizer: Optimizer) -> bool:
     """False where running the closure just before `step` comes to the same, as for torch's own but LBFGS."""
-    if type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, LBFGS):
+    if isinstance(optimizer, LBFGS):
+        return True
+    step: Any = optimizer.step
+    while _is_torchs(step) and hasattr(step, "__wrapped__"):  # Profiling, `no_grad` and schedulers wrap it.
+        step = step.__wrapped__
+    if _is_torchs(step):
         return False
-    step = inspect.unwrap(optimizer.step)
-    if "closure" not in inspect.signature(optimizer.step).parameters:
-        return False
+    parameters = inspect.signature(step, follow_wrapped=False).parameters
+    if "closure" not in parameters:  # A wrapper passes it on among its keywords.
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if not hasattr(step, "__code__"):
         return True
     # Many optimizers accept a closure only to match torch's signature, and never read it.
     operands = (instruction.argval for instruction in dis.get_instructions(step))
     return any("closure" in (names if isinstance(names, tuple) else (names,)) for names in operands)
+
+
+def _is_torchs(function: Any) -> bool:
+    """By where its code stands, since `functools.wraps` copies `__module__`."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
 
 
 class WriteDetector(TorchFunctionMode):

@@ -1,15 +1,20 @@
-"""What hooks change and no state dict holds: modes, frozen layers and the Trainer's settings.
+"""What hooks change and no state dict holds: modes, frozen layers, `hparams` and the Trainer's settings.
 
 A resumed run calls `on_fit_start` and `on_train_start` again. What they did in the first run is in the checkpoint
 already, so it is taken back. What they do only now, such as setting a new learning rate, stays.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from accel.callbacks import Callback
 from accel.checkpoint.weights import plain_name, plain_state_dict
+from accel.errors import CheckpointError
 from accel.notices import notice
 from accel.trainer.snapshots import TensorCopy, differs, is_copyable, restored, snapshot
 
@@ -22,20 +27,41 @@ _SETTINGS = (
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
 )
 _START_HOOKS = ("on_fit_start", "on_train_start")
+_SAVED_AS = {"setting": "settings", "hparam": "hparams", "data_hparam": "data_hparams"}
+
+Key = tuple[str, str]
+"""A kind ("switch", "callback", "optimizers" or one of `_SAVED_AS`) and a name."""
+Option = tuple[int, int, str]
+"""An optimizer's place, a group's place in it, and the name of one of its options."""
+
+_left_by_hooks = WeakIdKeyDictionary()
+"""For a module, a datamodule or a Trainer: what earlier fits changed in it, with the values before and after."""
+
+
+class _Place(NamedTuple):
+    owner: Any
+    value: Any
+    assign: Callable[[Any], None]
 
 
 class HookChanges:
     """Made before the first of the start hooks."""
 
-    def __init__(self, run: "RunState", saved: dict[str, Any]) -> None:
+    def __init__(self, run: "RunState", saved: dict[str, Any], callback_states: dict[str, Any]) -> None:
         self._run, self._saved = run, saved
-        self._initial = self._values()
+        self._initial = {key: _as_built(key, place) for key, place in _places(run)}
         self._hooks = sorted(getattr(hook, "__qualname__", "") for hook in run.hooks.of_users(*_START_HOOKS))
-        self._set_at_start: set[tuple[str, str]] = {tuple(part) for part in saved.get("set_at_start", ())}
-        """Pairs of a kind ("switch", "setting", "callback" or "optimizers") and a name."""
+        self._set_at_start: set[Key] = {tuple(part) for part in saved.get("set_at_start", ())}
         self._repeated = set(self._set_at_start)
+        self._callback_states = {
+            k: snapshot(v) for k, v in callback_states.items() if ("callback", k) in self._repeated
+        }
+        self._options_set: dict[Option, tuple[Any, Any]] = {}
+        """What `on_train_start` did to the optimizers' options: the values before and after."""
+        self._first_classes = self._classes()
         self._same_hooks = saved.get("start_hooks") == self._hooks
         self.weights_were_put_back = False
+        self._restore_hparams()
 
     @property
     def optimizers_set_at_start(self) -> bool:
@@ -48,20 +74,25 @@ class HookChanges:
         if not owners:
             return run.hooks.call(name)
         callbacks = {each.state_key: each for each in run.trainer.callbacks if any(each is owner for owner in owners)}
-        states = {key: snapshot(callback.state_dict()) for key, callback in callbacks.items()}
-        values, options = self._values(), snapshot(self._optimizer_options())
+        states = {key: snapshot(_state_if_ready(callback)) for key, callback in callbacks.items()}
+        values, layout, options = self._values(), self._optimizer_layout(), self._options()
         tensors = plain_state_dict(run.module) if self._same_hooks else {}
         weights = {key: TensorCopy(tensor) for key, tensor in tensors.items() if is_copyable(tensor)}
 
         run.hooks.call(name)
 
         self._set_at_start |= {key for key, _ in self._values().items() - values.items()}
-        if differs(options, self._optimizer_options()):
+        now = self._options()
+        if layout != self._optimizer_layout() or differs(options, now):
             self._set_at_start.add(("optimizers", name))
+        if name == "on_train_start":
+            self._options_set = {k: (old, now[k]) for k, old in options.items() if k in now and differs(old, now[k])}
         for key, callback in callbacks.items():
-            if ("callback", key) in self._repeated:
-                callback.load_state_dict(restored(states[key]))
-            elif differs(states[key], callback.state_dict()):
+            live = _state_if_ready(callback)
+            if key in self._callback_states and live is not None and differs(self._callback_states[key], live):
+                callback.load_state_dict(_placed_like(restored(self._callback_states[key]), live))
+                self._callback_states[key] = snapshot(callback.state_dict())  # The callback now owns the last copy.
+            elif differs(states[key], live):
                 self._set_at_start.add(("callback", key))
         self._put_back(weights, name)
 
@@ -79,46 +110,156 @@ class HookChanges:
                 "what a start hook changed", bool(changed)
             )
 
-    def _optimizer_options(self) -> list[Any]:
+    def _optimizer_layout(self) -> list[Any]:
         trainer = self._run.trainer
-        groups = [
-            {**group, "params": len(group["params"])} for each in trainer.optimizers for group in each.param_groups
-        ]
-        schedules = [getattr(config.scheduler, "last_epoch", None) for config in trainer.lr_scheduler_configs]
-        return [list(map(id, trainer.optimizers)), groups, schedules]
+        sizes = [(id(each), [len(group["params"]) for group in each.param_groups]) for each in trainer.optimizers]
+        return [sizes, [(id(c.scheduler), getattr(c.scheduler, "last_epoch", 0)) for c in trainer.lr_scheduler_configs]]
 
-    def _values(self) -> dict[tuple[str, str], Any]:
-        values = {("switch", name): getattr(owner, switch) for name, owner, switch in _switches(self._run.module)}
-        return values | {("setting", name): getattr(self._run.trainer, name) for name in _SETTINGS}
+    def _options(self) -> dict[Option, Any]:
+        return {
+            (index, number, name): value.item() if isinstance(value, Tensor) else value
+            for index, optimizer in enumerate(self._run.trainer.optimizers)
+            for number, group in enumerate(optimizer.param_groups)
+            for name, value in group.items()
+            if _is_simple(value) or (isinstance(value, Tensor) and value.numel() == 1)
+        }
+
+    def _classes(self) -> list[str]:
+        trainer = self._run.trainer
+        return [
+            type(each).__name__ for each in (*trainer.optimizers, *(c.scheduler for c in trainer.lr_scheduler_configs))
+        ]
+
+    def _values(self) -> dict[Key, Any]:
+        return {key: place.value for key, place in _places(self._run)}
 
     def state_dict(self) -> dict[str, Any]:
         changed = {
             key: value
             for key, value in self._values().items()
-            if key in self._set_at_start or value != self._initial.get(key)
+            if key in self._set_at_start or key not in self._initial or value != self._initial[key]
         }
-        settings = {key[1]: (self._initial[key], value) for key, value in changed.items() if key[0] == "setting"}
+        pairs = {
+            entry: {key[1]: (self._initial.get(key), value) for key, value in changed.items() if key[0] == kind}
+            for kind, entry in _SAVED_AS.items()
+        }
         return {
             "switched": {name: value for (kind, name), value in changed.items() if kind == "switch"},
-            "settings": settings,
+            **pairs,
             "start_hooks": self._hooks,
             "set_at_start": sorted(self._set_at_start),
+            "options_set_at_start": [(*key, *pair) for key, pair in self._options_set.items()],
+            "classes_from_hooks": classes if (classes := self._classes()) != self._first_classes else None,
         }
+
+    def check_classes(self) -> None:
+        """Called before the optimizers are loaded. One scheduler takes another's state without a word."""
+        if (saved := self._saved.get("classes_from_hooks")) and saved != (live := self._classes()):
+            raise CheckpointError(
+                f"{self._run.loaded_from} has the state of {', '.join(saved)}, which a hook had put in place, but this "
+                f"run starts with {', '.join(live)}. Build the same in configure_optimizers or on_train_start, where "
+                "`self.current_epoch` is the saved one."
+            )
 
     def restore(self) -> set[str]:
         """Called after the start hooks. Returns the settings that came back; an argument that has changed wins."""
-        switched, settings = self._saved.get("switched", {}), self._saved.get("settings", {})
-        for name, owner, switch in _switches(self._run.module):
-            if name in switched:
-                setattr(owner, switch, switched[name])
-        kept = {name for name, (argument, _) in settings.items() if argument == self._initial["setting", name]}
-        for name in kept:
-            setattr(self._run.trainer, name, settings[name][1])
+        switched = self._saved.get("switched", {})
+        for (kind, name), place in _places(self._run):
+            if kind == "switch" and name in switched:
+                place.assign(switched[name])
+        if self.optimizers_set_at_start:
+            self._set_new_options()
+        self._restore_hparams()
+        return self._restore_values("setting")
+
+    def _restore_hparams(self) -> None:
+        """Called before the start hooks too, since loaders may be built from them."""
+        self._restore_values("hparam")
+        self._restore_values("data_hparam")
+
+    def _restore_values(self, kind: str) -> set[str]:
+        saved, kept = self._saved.get(_SAVED_AS[kind], {}), set()
+        for key, place in _places(self._run) if saved else ():
+            pair = saved.get(key[1], ()) if key[0] == kind else ()
+            # A module from `load_from_checkpoint` has been built with the changed `hparams`.
+            if self._initial.get(key) in (pair[:1] if kind == "setting" else pair):
+                place.assign(pair[1])
+                kept.add(key[1])
         return kept
 
+    def _set_new_options(self) -> None:
+        """The optimizers have been loaded over what `on_train_start` did. Where that was not as before, it stays."""
+        earlier = {tuple(entry[:3]): entry[3:] for entry in self._saved.get("options_set_at_start", ())}
+        for (index, number, name), pair in self._options_set.items():
+            if not _same_change(pair, earlier.get((index, number, name))):
+                group = self._run.trainer.optimizers[index].param_groups[number]
+                group[name] = group[name].fill_(pair[1]) if isinstance(group[name], Tensor) else pair[1]
+                notice(f"on_train_start sets {name} to {pair[1]}, which it did not in the saved run, so that stays.")
 
-def _switches(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
-    for name, layer in module.named_modules():
-        yield plain_name(name), layer, "training"
-    for name, parameter in module.named_parameters():
-        yield plain_name(name), parameter, "requires_grad"
+    def remember(self) -> None:
+        """Called when the run ends, so that another `fit` of these objects knows what they were built with."""
+        places = list(_places(self._run))
+        left: dict[int, dict[Key, Any]] = {id(place.owner): {} for _, place in places}
+        for key, place in places:
+            _left_by_hooks[place.owner] = own = left[id(place.owner)]
+            if self._initial.get(key, place.value) != place.value:
+                own[key] = self._initial[key], place.value
+
+
+def undo_earlier_fits(run: "RunState") -> None:
+    """A checkpoint lists what had changed by then, and these objects may have gone on to a later point."""
+    for key, place in _places(run):
+        if (first := _as_built(key, place)) is not place.value:
+            place.assign(first)
+
+
+def _as_built(key: Key, place: _Place) -> Any:
+    """The value from before earlier fits' hooks changed it, unless the user has set another since."""
+    before, after = _left_by_hooks.get(place.owner, {}).get(key, (place.value, place.value))
+    return before if after == place.value else place.value
+
+
+def _places(run: "RunState") -> Iterator[tuple[Key, _Place]]:
+    module, trainer = run.module, run.trainer
+    for switch, parts in (("training", module.named_modules()), ("requires_grad", module.named_parameters())):
+        for name, part in parts:
+            yield ("switch", plain_name(name)), _Place(module, getattr(part, switch), partial(setattr, part, switch))
+    for name in _SETTINGS:
+        yield ("setting", name), _Place(trainer, getattr(trainer, name), partial(setattr, trainer, name))
+    for kind, owner in (("hparam", module), ("data_hparam", trainer.datamodule)):
+        for name, value in list(owner.hparams.items()) if owner is not None else ():
+            if _is_simple(value):
+                yield (kind, name), _Place(owner, value, partial(owner.hparams.__setitem__, name))
+
+
+def _is_simple(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_simple, value))
+    return value is None or (isinstance(value, (int, float, str)) and value == value)
+
+
+def _same_change(one: Any, other: Any) -> bool:
+    """Whether two changes set the same value, or multiply by the same factor."""
+    if other is None or one[1] == other[1]:
+        return other is not None
+    is_scaling = all(isinstance(each, float) and each for each in (*one, *other))
+    return is_scaling and math.isclose(one[1] * other[0], other[1] * one[0])
+
+
+def _state_if_ready(callback: Callback) -> Any:
+    """A callback's state may be made by the start hook that is yet to run."""
+    try:
+        return callback.state_dict()
+    except (AttributeError, LookupError, TypeError, AssertionError):
+        return None
+
+
+def _placed_like(state: Any, live: Any) -> Any:
+    """The hook may have moved the callback's tensors to the device."""
+    if isinstance(state, Tensor) and isinstance(live, Tensor):
+        return state.to(live.device)
+    if isinstance(state, dict) and isinstance(live, dict):
+        state.update({key: _placed_like(value, live.get(key)) for key, value in state.items()})
+    elif isinstance(state, list) and isinstance(live, list) and len(state) == len(live):
+        state[:] = map(_placed_like, state, live)
+    return state

@@ -27,13 +27,14 @@ class Saved:
     optimization: dict[str, Any]
     sharded_gradients: list[Any] | None
     """The replicas' mean gradients, from a sharded run that was saved inside an accumulation window."""
+    callbacks: dict[str, Any]
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any]) -> "Saved":
         keys = ("optimizer_states", "optimizer_parameter_names", "lr_schedulers", SCALER_KEY)
         optimization = {key: checkpoint[key] for key in keys if key in checkpoint}
         loop = checkpoint.get("accel", {})
-        return cls(loop.get("ranks", []), optimization, loop.get("sharded_gradients"))
+        return cls(loop.get("ranks", []), optimization, loop.get("sharded_gradients"), checkpoint.get("callbacks", {}))
 
     def own(self, replica: int) -> dict[str, Any]:
         return self.ranks[replica % len(self.ranks)] if self.ranks else {}
@@ -65,7 +66,9 @@ def restore_model(run: "RunState", checkpoint: dict[str, Any]) -> None:
     module, datamodule, fitting = run.module, run.trainer.datamodule, run.trainer.state.fn == "fit"
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
+    before = dict(checkpoint["state_dict"])
     module.on_load_checkpoint(checkpoint)
+    _follow_renaming(checkpoint, before)
     load_weights(
         module, checkpoint["state_dict"], module.strict_loading, run.loaded_from, checkpoint.get(FROZEN_KEY, ())
     )
@@ -79,6 +82,16 @@ def restore_model(run: "RunState", checkpoint: dict[str, Any]) -> None:
             callback.load_state_dict(state)
     if fitting and (unused := [str(key) for key, state in states.items() if state]):
         warn(f"The checkpoint has state for callbacks that this Trainer lacks: {', '.join(unused)}.")
+
+
+def _follow_renaming(checkpoint: dict[str, Any], before: dict[str, Any]) -> None:
+    """Where `on_load_checkpoint` has moved a weight to another key, its optimizer state goes with it."""
+    after = checkpoint["state_dict"]
+    keys = {id(tensor): name for name, tensor in after.items()}
+    for groups in checkpoint.get("optimizer_parameter_names", ()):
+        for names in groups:
+            moved = (name in before and after.get(name) is not before[name] for name in names)
+            names[:] = [keys.get(id(before[n]), n) if has else n for n, has in zip(names, moved, strict=True)]
 
 
 def restore_optimizers(run: "RunState", saved: dict[str, Any]) -> None:

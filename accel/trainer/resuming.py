@@ -33,7 +33,8 @@ class Resuming:
     def __init__(self, run: "RunState", saved: Saved | None, window: Window, schedulers: Schedulers) -> None:
         self._run, self._saved, self._window, self._schedulers = run, saved, window, schedulers
         self.is_fresh = saved is None
-        self.changes = HookChanges(run, saved.own(run.strategy.communicator.topology.replica) if saved else {})
+        own = saved.own(run.strategy.communicator.topology.replica) if saved else {}
+        self.changes = HookChanges(run, own, saved.callbacks if saved else {})
         self.point: ResumePoint | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -50,11 +51,13 @@ class Resuming:
 
     def restore_before_train_start(self) -> None:
         if self._saved and not self.changes.optimizers_set_at_start:
+            self.changes.check_classes()
             restore_optimizers(self._run, self._saved.optimization)
 
     def restore_after_train_start(self) -> None:
         run, saved, self._saved = self._run, self._saved, None
         if saved and (self.changes.optimizers_set_at_start or self.changes.weights_were_put_back):
+            self.changes.check_classes()
             restore_optimizers(run, saved.optimization)
         if not saved or not saved.ranks:
             return

@@ -1,6 +1,7 @@
 """Loaders whose order depends on state, and a module that notes every batch it is given."""
 
 import random
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 
@@ -63,6 +64,52 @@ class Buckets:
         for bucket in self.buckets.values():
             self.generator.shuffle(bucket)
             yield from (bucket[start : start + 4] for start in range(0, len(bucket), 4))
+
+
+class Tasks:
+    def __init__(self):
+        self.tasks = [OrderedDict(rows=ROWS[:6]), OrderedDict(rows=ROWS[6:])]
+
+    def __iter__(self):
+        for task in self.tasks:
+            random.shuffle(task["rows"])
+            yield from task["rows"]
+
+
+class Paired(IterableDataset):
+    """Gives 0 where a sample has lost its label."""
+
+    def __init__(self, width=2):
+        self.labels = torch.arange(1, SIZE + 1)
+        self.features = self.labels[:, None].float().repeat(1, width)
+
+    def __iter__(self):
+        order = torch.randperm(SIZE)
+        self.features, self.labels = self.features[order], self.labels[order]
+        return iter(self.labels * (self.features[:, 0] == self.labels).float())
+
+
+class Corpus(IterableDataset):
+    def __init__(self):
+        self.documents = [[row] * 5000 for row in ROWS]
+
+    def __iter__(self):
+        random.shuffle(self.documents)
+        return (document[0] for document in self.documents)
+
+
+GLOBAL_GENERATOR = random.Random()
+
+
+class GloballyNoisy(Dataset):
+    def __init__(self):
+        GLOBAL_GENERATOR.seed(0)
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return index + GLOBAL_GENERATOR.random()
 
 
 class Counting:

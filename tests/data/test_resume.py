@@ -1,4 +1,5 @@
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
+from accel.callbacks import ModelCheckpoint
 from accel.data.batches import leaves
 from tests import toys
 from tests.data import loaders
@@ -29,6 +31,10 @@ LOADERS = {
     "own list": lambda: DataLoader(ROWS, 4, sampler=loaders.Shuffling(list(ROWS))),
     "own array": lambda: DataLoader(ROWS, 4, sampler=loaders.Shuffling(np.array(ROWS))),
     "own buckets": lambda: DataLoader(ROWS, batch_sampler=loaders.Buckets()),
+    "own lists in dicts": lambda: DataLoader(ROWS, 4, sampler=loaders.Tasks()),
+    "features with their labels": lambda: DataLoader(loaders.Paired(), 4),
+    "own corpus": lambda: DataLoader(loaders.Corpus(), 4),
+    "a global generator": lambda: DataLoader(loaders.GloballyNoisy(), 4),
     "own counter": lambda: DataLoader(ROWS, 4, sampler=loaders.Counting()),
     "weights set by a hook": lambda: DataLoader(ROWS, 4, sampler=WeightedRandomSampler(torch.ones(14), 14)),
     "epoch set by a hook": lambda: DataLoader(loaders.ByEpoch(), 4),
@@ -58,6 +64,19 @@ WITH_WORKERS = {
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_resumed_run_gets_the_unbroken_runs_batches(kind):
     assert_resumes(LOADERS[kind], stride=3, sets_epoch=True)
+
+
+def test_labels_stay_with_features_that_are_too_large_to_save():
+    def make():
+        return DataLoader(loaders.Paired(width=2**19), 4)
+
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=6, save_top_k=-1)
+    with pytest.warns(UserWarning, match="features changes as it is read"):
+        loaders.run(make, callbacks=saver, enable_checkpointing=True)
+    with pytest.warns(UserWarning, match="changes as it is read|may repeat or skip"):
+        warnings.simplefilter("always")
+        seen = loaders.run(make, ckpt_path="saved/step=6.ckpt")
+    assert len(seen) == 12 and all(all(batch) for (batch,), _ in seen)
 
 
 @pytest.mark.slow

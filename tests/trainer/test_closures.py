@@ -1,5 +1,7 @@
 """Optimizers that call their closure in ways of their own, and backward passes that the user's code makes."""
 
+from functools import wraps
+
 import pytest
 import torch
 
@@ -35,6 +37,18 @@ class Forgetless(Sharpness):
         pass
 
 
+class Passing(Sharpness):
+    def step(self, *args, **kwargs):
+        return super().step(*args, **kwargs)
+
+
+def patched(parameters):
+    optimizer = torch.optim.SGD(parameters)
+    optimizer.step = wraps(optimizer.step)(lambda closure=None: Sharpness.step(optimizer, closure))
+    optimizer.forget = lambda weights: None
+    return optimizer
+
+
 class Deaf(torch.optim.SGD):
     def step(self, closure=None):
         super().step()
@@ -67,6 +81,11 @@ class ByHand(Regression):
 def test_an_optimizer_that_moves_the_weights_gets_new_gradients(optimizer, kind, accumulate):
     actual = fitted(kind(optimizer), loader(37, 8 // accumulate), accumulate_grad_batches=accumulate)
     assert_same_weights(actual, plain_sharpness(Regression(), Regression.loss), 1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [Passing, patched])
+def test_a_wrapped_or_patched_step_gets_its_closure(optimizer):
+    assert_same_weights(fitted(Regression(optimizer), loader()), plain_sharpness(Regression(), Regression.loss), 1e-6)
 
 
 def test_it_is_refused_under_a_loss_scaler():

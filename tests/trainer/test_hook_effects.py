@@ -8,9 +8,11 @@ from torch import nn
 
 import accel
 from accel.callbacks import ModelCheckpoint
+from accel.utilities import CheckpointError
 from tests.toys import Regression, Validated, assert_same_weights, fitted, loader, sgd, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint has state for callbacks")
+SAVING = {"enable_checkpointing": True}
 
 
 class FrozenAtStart(Regression):
@@ -79,7 +81,25 @@ class ChangingSettings(Regression):
             self.trainer.limit_train_batches = 2
 
 
-@pytest.mark.parametrize("kind", [FrozenAtStart, GrowingGroups, ChangingWeights, ChangingSettings])
+class ChangingHparams(Regression):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def loss(self, batch):
+        return super().loss(batch) * self.hparams.gain
+
+    def on_train_start(self):
+        self.hparams.gain *= 2
+
+    def on_train_epoch_end(self):
+        self.hparams.gain *= 0.7
+
+
+KINDS = [FrozenAtStart, GrowingGroups, ChangingWeights, ChangingSettings, ChangingHparams]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("reload", [0, 1])
 def test_from_every_stop(kind, reload):
     def run(**arguments):
@@ -117,6 +137,74 @@ def test_what_a_start_hook_does_only_on_resume_stays():
     fitted(Regression(), loader()).trainer.save_checkpoint("a.ckpt")
     resumed = fitted(Regression(), loader(), ckpt_path="a.ckpt", max_epochs=2, callbacks=Lowering())
     assert resumed.global_step == 10 and not resumed.net[0].bias.any()
+
+
+def test_each_resume_may_set_another_learning_rate():
+    class Setting(accel.Callback):
+        def __init__(self, change):
+            self.change = change
+
+        def on_train_start(self, trainer, module):
+            group = trainer.optimizers[0].param_groups[0]
+            group["lr"] = self.change(group["lr"])
+
+    changes = [lambda lr: lr, lambda lr: lr / 2, lambda lr: lr / 2, lambda _: 0.04, lambda _: 0.001]
+    rates = []
+    for epochs, change in enumerate(changes, 1):
+        run = partial(fitted, ckpt_path="last", enable_checkpointing=True, max_epochs=epochs, callbacks=Setting(change))
+        rates.append(run(Regression(), loader(8)).trainer.optimizers[0].param_groups[0]["lr"])
+    assert rates == [0.1, 0.05, 0.05, 0.04, 0.001]
+
+
+def test_a_callbacks_state_may_be_made_by_its_start_hook():
+    class Late(accel.Callback):
+        saved = 0
+
+        def on_train_start(self, *_):
+            self.count = self.saved
+
+        def on_train_epoch_end(self, *_):
+            self.count += 1
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.saved = state["count"]
+
+    for epochs in (1, 2, 3):
+        fitted(Regression(), loader(8), None, "last", max_epochs=epochs, callbacks=(late := Late()), **SAVING)
+        assert late.count == epochs
+
+
+def test_optimizer_state_follows_a_key_that_on_load_checkpoint_renames():
+    class Renamed(Regression):
+        def __init__(self):
+            super().__init__()
+            self.body = self._modules.pop("net")
+
+        def forward(self, inputs):
+            return self.body(inputs)
+
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {k.replace("net", "body"): v for k, v in checkpoint["state_dict"].items()}
+
+    fitted(Regression(), loader()).trainer.save_checkpoint("a.ckpt")
+    assert_same_weights(*(fitted(Renamed(), loader(), None, path, max_epochs=2) for path in ("a.ckpt", None)))
+
+
+def test_a_scheduler_that_a_hook_replaced_is_not_loaded_into_another():
+    class Replacing(Regression):
+        def configure_optimizers(self):
+            return [optimizer := sgd(self.parameters())], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+        def on_train_epoch_start(self):
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.trainer.optimizers[0], 5)
+            self.trainer.lr_scheduler_configs[0].scheduler = scheduler
+
+    fitted(Replacing(), loader()).trainer.save_checkpoint("a.ckpt")
+    with pytest.raises(CheckpointError, match="CosineAnnealingLR, which a hook"):
+        fitted(Replacing(), loader(), ckpt_path="a.ckpt", max_epochs=2)
 
 
 def test_a_callback_counts_its_start_once():
