@@ -1,8 +1,10 @@
 """`load_from_checkpoint`, and reading a checkpoint of either shape."""
 
+import functools
+import inspect
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import IO, Any, TypeVar
 
 import torch
 
@@ -15,10 +17,44 @@ from accel.checkpoint.weights import load_weights
 from accel.errors import CheckpointError
 
 Location = str | os.PathLike[str]
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def read(path: Location, weights_only: bool | None) -> dict[str, Any]:
-    return read_checkpoint(path, weights_only=weights_only is not False)
+    return read_checkpoint(path, weights_only=weights_only)
+
+
+def in_either_order(shared: int, *theirs: str) -> Callable[[F], F]:
+    """Lets a `load_from_checkpoint` take Lightning's positional arguments too, which differ after `shared` of them."""
+
+    def decorate(method: Any) -> Any:
+        parameters = inspect.signature(method).parameters.values()
+        ours = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1 + shared :]
+
+        @functools.wraps(method)
+        def load_from_checkpoint(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            from accel.compat.checkpoints import name_arguments
+
+            named = name_arguments(args[shared:], ours, theirs) if args[shared:] else {}
+            return method(cls, *args[:shared], **named, **kwargs)
+
+        return load_from_checkpoint
+
+    return decorate
+
+
+def _read_to_build(source: Any, weights_only: bool | None, prefix: str, hparams_file: Any) -> dict[str, Any]:
+    from accel.compat.checkpoints import as_path
+
+    with as_path(source) as path:
+        checkpoint = read(path, weights_only)
+        checkpoint = checkpoint if prefix else with_shards(checkpoint, path, {})
+    if hparams_file is not None:
+        from accel.compat.hparams_file import read_hparams
+
+        checkpoint[f"{prefix}hyper_parameters"] = read_hparams(hparams_file)
+        checkpoint.pop(f"accel_{prefix}constructor", None)  # It would bring back values that the file replaces.
+    return checkpoint
 
 
 def with_shards(checkpoint: dict[str, Any], path: Location, live: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,15 +68,14 @@ def with_shards(checkpoint: dict[str, Any], path: Location, live: Mapping[str, A
 
 def load_module(
     cls: type[Any],
-    path: Location,
+    path: Location | IO[bytes],
     map_location: torch.device | str | None,
     strict: bool | None,
     weights_only: bool | None,
+    hparams_file: Location | None,
     overrides: dict[str, Any],
 ) -> Any:
-    if "hparams_file" in overrides:
-        raise TypeError("load_from_checkpoint has no `hparams_file`. Pass the values as keyword arguments.")
-    checkpoint = with_shards(read(path, weights_only), path, {})
+    checkpoint = _read_to_build(path, weights_only, "", hparams_file)
     if "state_dict" not in checkpoint:
         raise CheckpointError(f"{path} has no `state_dict`, so a Trainer did not save it. Load it with `Engine.load`.")
     module = instantiate(cls, checkpoint, "", overrides)
@@ -53,8 +88,14 @@ def load_module(
     return module.to(map_location) if isinstance(map_location, (str, torch.device)) else module
 
 
-def load_datamodule(cls: type[Any], path: Location, weights_only: bool | None, overrides: dict[str, Any]) -> Any:
-    checkpoint = read(path, weights_only)
+def load_datamodule(
+    cls: type[Any],
+    path: Location | IO[bytes],
+    weights_only: bool | None,
+    hparams_file: Location | None,
+    overrides: dict[str, Any],
+) -> Any:
+    checkpoint = _read_to_build(path, weights_only, "datamodule_", hparams_file)
     overrides.pop("map_location", None)  # A DataModule holds nothing to place.
     datamodule = instantiate(cls, checkpoint, "datamodule_", overrides)
     if cls.__qualname__ in checkpoint:

@@ -18,8 +18,6 @@ from accel.checkpoint.portable import Note, Unloaded, encode
 from accel.compat import switch
 from accel.errors import MisconfigurationException
 
-_IO_METHODS = ("save_checkpoint", "load_checkpoint", "remove_checkpoint")
-
 
 def encode_keeping_objects(value: Any, where: str = "checkpoint") -> tuple[Any, Note]:
     """Like `encode`, but objects stay in place for a library's own `torch.load`, unless they cannot be pickled."""
@@ -86,17 +84,3 @@ def name_arguments(given: Sequence[Any], ours: Sequence[str], theirs: Sequence[s
     if len(given) > len(names):
         raise TypeError(f"load_from_checkpoint got too many positional arguments: the last are {', '.join(names)}.")
     return dict(zip(names, given, strict=False))
-
-
-def checkpoint_io_in(plugins: Any) -> Any:
-    """The `CheckpointIO` among a Trainer's `plugins`, which is the one kind that accel takes."""
-    listed = list(plugins) if isinstance(plugins, Sequence) and not isinstance(plugins, str) else [plugins]
-    for plugin in listed:
-        if not all(callable(getattr(plugin, name, None)) for name in _IO_METHODS):
-            raise MisconfigurationException(
-                f"`plugins` takes only a CheckpointIO, not a {type(plugin).__name__}. Use `precision`, subclass a "
-                "strategy or an accelerator, or launch with torchrun or srun."
-            )
-    if len(listed) > 1:
-        raise MisconfigurationException(f"`plugins` has {len(listed)} CheckpointIO objects. Keep one.")
-    return listed[0]

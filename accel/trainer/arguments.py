@@ -11,7 +11,7 @@ from lightning_utilities.core.overrides import is_overridden
 
 from accel.callbacks import Callback, Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar, RichProgressBar, Timer
 from accel.callbacks.cadence import to_timedelta
-from accel.errors import MisconfigurationException, did_you_mean
+from accel.errors import MisconfigurationException, did_you_mean, if_lightnings
 from accel.loggers import CSVLogger, Logger
 from accel.notices import warn
 from accel.trainer.module import Module
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
 
 _LACKING_ARGUMENTS = {
-    "plugins": "Use `precision`, subclass a strategy or an accelerator, or launch with torchrun or srun.",
     "model_registry": "Upload the file at trainer.checkpoint_callback.best_model_path yourself.",
     "gpus": "Use accelerator='gpu' and `devices`.",
     "tpu_cores": "Use accelerator='tpu' and `devices`.",
@@ -109,7 +108,9 @@ def listed(name: str, given: Any, kind: type) -> list[Any]:
     )
     for item in items:
         if not isinstance(item, kind):
-            raise MisconfigurationException(f"{name} takes instances of accel's {kind.__name__}, not {item!r}.")
+            raise MisconfigurationException(
+                f"{name} takes instances of accel's {kind.__name__}, not {item!r}.{if_lightnings(item)}"
+            )
     return items
 
 

@@ -2,12 +2,12 @@
 
 import os
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel.checkpoint.hyperparameters import HyperparametersMixin
-from accel.checkpoint.loading import load_datamodule
+from accel.checkpoint.loading import in_either_order, load_datamodule
 from accel.trainer.hooks import DataHooks
 
 if TYPE_CHECKING:
@@ -18,6 +18,10 @@ D = TypeVar("D", bound="DataModule")
 
 class DataModule(DataHooks, HyperparametersMixin):
     """Define `train_dataloader`, `val_dataloader`, `test_dataloader` or `predict_dataloader`."""
+
+    CHECKPOINT_HYPER_PARAMS_KEY = "datamodule_hyper_parameters"
+    CHECKPOINT_HYPER_PARAMS_NAME = "datamodule_hparams_name"
+    CHECKPOINT_HYPER_PARAMS_TYPE = "datamodule_hparams_type"
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,11 +62,17 @@ class DataModule(DataHooks, HyperparametersMixin):
         return datamodule
 
     @classmethod
+    @in_either_order(1, "map_location", "hparams_file", "weights_only")
     def load_from_checkpoint(
-        cls: type[D], checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None, **kwargs: Any
+        cls: type[D],
+        checkpoint_path: str | os.PathLike[str] | IO[bytes],
+        weights_only: bool | None = None,
+        *,
+        hparams_file: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
     ) -> D:
         """Build the DataModule from its saved hyperparameters, with `kwargs` in their place, and restore its state."""
-        return load_datamodule(cls, checkpoint_path, weights_only, kwargs)
+        return load_datamodule(cls, checkpoint_path, weights_only, hparams_file, kwargs)
 
 
 def _loaders(datasets: Any, shuffle: bool, **options: Any) -> Any:

@@ -18,7 +18,12 @@ def checkpoint_folders(trainer: "Trainer") -> list[str]:
 def last_checkpoint(trainer: "Trainer") -> Path | None:
     """The newest whole checkpoint in the callbacks' own folders, or without any, under the run's root."""
     roots = [trainer.default_root_dir, *(logger.root_dir or logger.save_dir for logger in trainer.loggers)]
-    return newest_checkpoint(*filter(None, checkpoint_folders(trainer) or roots))
+    folders = [folder for folder in checkpoint_folders(trainer) or roots if folder]
+    if trainer.strategy.checkpoint_io is not None:
+        from accel.compat.checkpoint_io import newest
+
+        return newest(folders)
+    return newest_checkpoint(*folders)
 
 
 def locate(trainer: "Trainer", asked: Any) -> Any:

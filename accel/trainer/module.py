@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from accel.checkpoint.hyperparameters import HyperparametersMixin
-from accel.checkpoint.loading import load_module
+from accel.checkpoint.loading import in_either_order, load_module
 from accel.engine.core import over_tensors
 from accel.engine.optimizers import check_clipping, unwrapped
 from accel.errors import MisconfigurationException
@@ -29,6 +29,10 @@ M = TypeVar("M", bound="Module")
 
 class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     """Define `training_step` and `configure_optimizers`; every other method is optional."""
+
+    CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
+    CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
+    CHECKPOINT_HYPER_PARAMS_TYPE = "hparams_type"
 
     automatic_optimization = True
     example_input_array: Any = None
@@ -283,19 +287,23 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         return self.requires_grad_(True).train()
 
     @classmethod
+    @in_either_order(2, "hparams_file", "strict", "weights_only")
     def load_from_checkpoint(
         cls: type[M],
-        checkpoint_path: str | os.PathLike[str],
+        checkpoint_path: str | os.PathLike[str] | IO[bytes],
         map_location: torch.device | str | None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
+        *,
+        hparams_file: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> M:
         """Build the module from its saved hyperparameters, with `kwargs` in their place, and load its weights.
 
         The module is on the CPU unless `map_location` names a device. `weights_only=False` lets the file run code.
+        `hparams_file`, in YAML or CSV, replaces the saved hyperparameters.
         """
-        return load_module(cls, checkpoint_path, map_location, strict, weights_only, kwargs)
+        return load_module(cls, checkpoint_path, map_location, strict, weights_only, hparams_file, kwargs)
 
     def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("accel has no `to_onnx`. Call torch.onnx.export on the module.")

@@ -1,6 +1,7 @@
 """What can be read from a Trainer."""
 
 import math
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from accel.strategies import Strategy
     from accel.trainer.predictions import Predictions
     from accel.trainer.run_state import RunState
-    from accel.trainer.state import TrainerState
+    from accel.trainer.states import TrainerState
 
 _LACKING = {
     **dict.fromkeys(("validate_loop", "test_loop"), "`num_val_batches`, `num_test_batches` and the hooks' arguments"),
@@ -87,8 +88,8 @@ class TrainerProperties:
 
     @property
     def lightning_module(self) -> Module:
-        """None before the first run."""
-        return self.run_state.module
+        """None before the first run or `strategy.connect`."""
+        return self.strategy.lightning_module
 
     model = lightning_module
 
@@ -242,6 +243,8 @@ class TrainerProperties:
     if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
 
         def __getattr__(self, name: str) -> Any:
+            if name == "_accelerator_connector":  # Optuna's pruning callback reads it.
+                return SimpleNamespace(is_distributed=not self.strategy.single_process)
             advice = f" Use {_LACKING[name]}." if name in _LACKING else ""
             raise AttributeError(f"accel's Trainer has no attribute {name!r}.{advice}")
 

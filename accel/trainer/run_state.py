@@ -1,6 +1,7 @@
 """What the loops, the Module and accel's own callbacks share. It belongs to a Trainer, and outlives each run."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -8,7 +9,7 @@ from torch import nn
 from accel import internals
 from accel.callbacks import Callback, Checkpoint
 from accel.engine.core import EngineCore
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, if_lightnings
 from accel.profilers import Profiler
 from accel.trainer import arguments as check
 from accel.trainer.calls import Hooks
@@ -25,9 +26,6 @@ if TYPE_CHECKING:
 
 
 class RunState:
-    data: "Splits"
-    hooks: Hooks
-
     def __init__(
         self,
         trainer: "Trainer",
@@ -60,12 +58,39 @@ class RunState:
     def has_module(self) -> bool:
         return self.module is not None
 
+    # Each run sets these two anew. The defaults serve a copy, and a module that was connected but has not run.
+
+    @cached_property
+    def data(self) -> "Splits":
+        from accel.trainer.splits import Splits
+
+        return Splits(self, {}, None)
+
+    @cached_property
+    def hooks(self) -> Hooks:
+        return Hooks(self.trainer, self.module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the module, the counters and the metrics, but not the loop with its loaders and closures."""
+        kept = {name: value for name, value in vars(self).items() if name not in ("data", "hooks")}
+        return {**kept, "fit": None, "outer_trainer": None}
+
+    def take_connected_module(self) -> None:
+        """Go on with the module that `strategy.connect` was given, if it is another."""
+        if (model := self.strategy.lightning_module) is not None and model is not self.module:
+            self._take_model("connect", model)
+            self.strategy.lightning_module, self.module.trainer = self.module, self.trainer
+            self.fit, self.hooks = None, Hooks(self.trainer, self.module)
+            self.trainer.optimizers, self.trainer.lr_scheduler_configs = [], []
+
     def attach(self, fn: str, model: Any, datamodule: DataModule | None, **loaders: Any) -> None:
         """Take the arguments of `fit`, `validate`, `test` or `predict`."""
         from accel.trainer.splits import Splits
 
         trainer = self.trainer
         check.check_not_running(trainer, fn)
+        if model is None:
+            self.take_connected_module()
         datamodule = self._choose_datamodule(fn, datamodule, loaders)
         earlier = self.data if fn != "fit" and self.has_module and model in (None, self.module) else None
         if model is not None or not self.has_module:
@@ -86,10 +111,14 @@ class RunState:
 
     def _choose_datamodule(self, fn: str, datamodule: DataModule | None, loaders: dict[str, Any]) -> DataModule | None:
         first = next(iter(loaders))
-        if isinstance(loaders[first], DataModule):
+        if isinstance(loaders[first], DataModule) or (
+            hasattr(loaders[first], "train_dataloader") and if_lightnings(loaders[first])
+        ):
             datamodule, loaders[first] = loaders[first], None
         if datamodule is not None and not isinstance(datamodule, DataModule):
-            raise MisconfigurationException(f"datamodule takes an accel DataModule, not a {type(datamodule).__name__}.")
+            raise MisconfigurationException(
+                f"datamodule takes an accel DataModule, not a {type(datamodule).__name__}.{if_lightnings(datamodule)}"
+            )
         if all(loader is None for loader in loaders.values()):
             return self.trainer.datamodule if datamodule is None else datamodule
         if datamodule is not None:
@@ -100,8 +129,8 @@ class RunState:
         model, compiler = internals.uncompiled(model)
         if not isinstance(model, Module):
             raise TypeError(
-                f"`{fn}` needs a subclass of accel.Module, not a {type(model).__name__}. For Lightning code, "
-                "`import accel as L`."
+                f"`{fn}` needs a subclass of accel.Module, not a {type(model).__name__}.{if_lightnings(model)} "
+                "For Lightning code of your own, `import accel as L`."
             )
         if self.fit and model is not self.module:
             self.fit.resuming.forget_rollback()

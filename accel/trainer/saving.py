@@ -27,7 +27,13 @@ _LIGHTNING_LAYOUT = "2.6.0"
 _MOST_BYTES_COPIED_IN_CASE = 2**28
 
 
-def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool, trainable_only: bool = False) -> None:
+def save(
+    run: "RunState",
+    path: str | os.PathLike[str],
+    weights_only: bool,
+    trainable_only: bool = False,
+    storage_options: Any = None,
+) -> None:
     """All ranks call this together."""
     run.hooks.finish_savers()
     run.save_logs()
@@ -42,6 +48,8 @@ def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool, trai
             "Hooks ran at the end of `fit`, and what they did to the weights would be done again after a resume from "
             "this file. With a ModelCheckpoint among the callbacks, accel keeps the weights from before them."
         )
+    if not weights_only and not loop and run.progress.total_batches:
+        warn("This Trainer is a copy, or has another module than it trained, so a resume from this file is not exact.")
     if not weights_only:
         checkpoint["accel"] = _loop_entries(run)
     if trainable_only:
@@ -57,7 +65,7 @@ def save(run: "RunState", path: str | os.PathLike[str], weights_only: bool, trai
             patch.insert(0, (("state_dict", name), live[name]))
     if patch and "accel" in checkpoint:
         checkpoint["accel"]["patch"] = patch
-    run.strategy.save_checkpoint(checkpoint, path)
+    run.strategy.save_checkpoint(checkpoint, path, *[storage_options] * (storage_options is not None))
 
 
 def _averaged_weights(run: "RunState", state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -7,20 +7,6 @@ from accel.notices import notice
 
 
 @dataclass
-class TrainerState:
-    fn: str | None = None
-    """"fit", "validate", "test" or "predict"."""
-    stage: str | None = None
-    """"train", "sanity_check", "validate", "test" or "predict"."""
-    status: str = "initializing"
-    """Then "running", and "finished" or "interrupted"."""
-
-    @property
-    def finished(self) -> bool:
-        return self.status == "finished"
-
-
-@dataclass
 class Progress:
     """Checkpoints hold these fields under these names."""
 

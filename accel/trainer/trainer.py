@@ -27,7 +27,7 @@ from accel.trainer.module import Module
 from accel.trainer.optimizer_config import LRSchedulerConfig
 from accel.trainer.properties import TrainerProperties
 from accel.trainer.run_state import RunState
-from accel.trainer.state import TrainerState
+from accel.trainer.states import TrainerState
 
 Location = str | os.PathLike[str] | None
 _DEFAULT_EPOCHS = 1000
@@ -76,6 +76,7 @@ class Trainer(TrainerProperties):
         profiler: Profiler | str | None = None,
         detect_anomaly: bool = False,
         barebones: bool = False,
+        plugins: Any = None,
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int = 0,
         default_root_dir: str | os.PathLike[str] | None = None,
@@ -105,6 +106,10 @@ class Trainer(TrainerProperties):
             accelerator, devices, strategy, precision, num_nodes, compile, fused_optimizers, sync_batchnorm
         )
         self.accelerator, self.strategy = engine.accelerator, engine.strategy
+        if plugins:
+            from accel.compat.checkpoint_io import plug_in
+
+            plug_in(self.strategy, plugins)
 
         self.max_epochs, self.min_epochs = (
             check.whole("max_epochs", max_epochs, -1),
@@ -251,13 +256,14 @@ class Trainer(TrainerProperties):
         trainable_only: bool = False,
     ) -> None:
         """Write a checkpoint atomically. Call it on every rank."""
-        if storage_options is not None:
-            raise MisconfigurationException("save_checkpoint has no `storage_options`. Save locally, then upload.")
+        if storage_options is not None and self.strategy.checkpoint_io is None:
+            raise MisconfigurationException("`storage_options` go to a CheckpointIO, and `plugins` has none.")
+        self.run_state.take_connected_module()
         if not self.run_state.has_module:
             raise MisconfigurationException("There is no model to save before fit, validate, test or predict.")
         from accel.trainer.saving import save
 
-        save(self.run_state, filepath, bool(weights_only), trainable_only)
+        save(self.run_state, filepath, bool(weights_only), trainable_only, storage_options)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print once on each node."""
