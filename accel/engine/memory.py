@@ -23,4 +23,5 @@ def explain_out_of_memory(error: BaseException, strategy: Strategy, precision: s
     if precision in ("32-true", "64-true"):
         ideas.append("precision='bf16-mixed'")
     ideas.append("activation_checkpointing_policy" if strategy.sharded else "strategy='fsdp' on several devices")
-    error.args = (f"{error}\n\nOut of memory on {device} at step {step}: {figures}. Try {'; '.join(ideas)}.",)
+    advice = f"Try {'; '.join(ideas)}. For a config, `accel estimate CONFIG` finds a change that fits."
+    error.args = (f"{error}\n\nOut of memory on {device} at step {step}: {figures}. {advice}",)

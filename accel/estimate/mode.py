@@ -33,6 +33,7 @@ class FakingMode(TorchDispatchMode):
         self.loads_data = False
         """While it is set, tensors on the host are real at any size, and are not counted."""
         self.flops = self.bytes_sent = 0
+        self.keeps_attention_matrix = False
         self._shapes = Shapes()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,6 +51,8 @@ class FakingMode(TorchDispatchMode):
                 self.ledger.count(tensor, GRADIENTS)
         if op is aten.resize_.default and prod(args[1]) > args[0].numel():
             return self._grow(args[0], layout_of(torch.empty(args[1], dtype=args[0].dtype, device="meta")))
+        if op is aten._safe_softmax.default:  # Only the unfused attention calls it.
+            self.keeps_attention_matrix = True
         if _is_about_layout(op):
             return op(*args, **kwargs)
         tensors = list(found_in((args, tuple(kwargs.values()))))

@@ -6,16 +6,19 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import torch
+
+import accel
 from accel.config.loading import Config
 from accel.errors import MisconfigurationException
 from accel.estimate.target import Target
 from accel.estimate.trial import Outcome, run_trial
 from accel.estimate.values import DependsOnValues
-from accel.testing.processes import OFFLINE
+from accel.testing.processes import OFFLINE, can_fork
 
 Load = Callable[[Sequence[str]], Config]
 """Reads the config with further overrides."""
@@ -24,8 +27,7 @@ _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_", 
 
 def try_out(load: Load, working: Path, overrides: Sequence[str], target: Target) -> Outcome:
     """Raises MisconfigurationException if the config cannot be run in this way."""
-    import_module("torch._dynamo")  # Forked trials then share this import, which takes seconds.
-    context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("fork") if _forks() else multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="accel-estimate-") as folder, receiver:
         process = context.Process(target=_work, args=(load, working, overrides, target, Path(folder), sender))
@@ -48,6 +50,12 @@ def try_out(load: Load, working: Path, overrides: Sequence[str], target: Target)
     return result
 
 
+@cache
+def _forks() -> bool:
+    """Forked trials share the imports, which take seconds. A real card's driver does not survive a fork."""
+    return not (torch.cuda.is_available() or torch.xpu.is_available()) and can_fork()
+
+
 def _work(load: Load, working: Path, overrides: Sequence[str], target: Target, folder: Path, to: Connection) -> None:
     sys.stdout = sys.stderr = log = (folder / "log").open("w", buffering=1, errors="replace")
     for descriptor in (1, 2):
@@ -55,19 +63,29 @@ def _work(load: Load, working: Path, overrides: Sequence[str], target: Target, f
     for name in [name for name in os.environ if name.startswith(_LAUNCHERS)]:
         del os.environ[name]
     os.environ.update(OFFLINE, MLFLOW_TRACKING_URI=(folder / "mlruns").as_uri())
-    os.environ["USE_HUB_KERNELS"] = "0"  # transformers' kernels package rejects the simulated devices.
+    torch.set_num_threads(1)  # The parent's OpenMP threads do not exist here.
     sys.dont_write_bytecode = True
     try:
+        target.join()
         config = load(overrides)
         os.chdir(working)
         with config.migration():
             to.send(run_trial(config, target, folder / "output"))
     except DependsOnValues as error:
         to.send(
-            f"The step depends on values, and an estimate computes none from the weights: {error}. Write it with "
-            "torch.where or a fixed size, or give the model a switch that always takes the larger path."
+            f"The step depends on values, which an estimate does not compute: {error}. Write it with torch.where or "
+            "a fixed size, or give the model an argument that makes it take the path that needs most memory."
         )
     except MisconfigurationException as error:
         to.send(str(error))
-    except Exception:
-        to.send(f"The config failed on fake tensors.\n{traceback.format_exc(-12)}")
+    except Exception as error:
+        to.send(_failure(error))
+
+
+def _failure(error: Exception) -> str:
+    """The traceback without accel's and torch's own lines, unless it has no others."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (accel, torch))
+    shown = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
+    lines = [*traceback.format_list(shown[-8:]), *traceback.format_exception_only(error)]
+    return f"The config failed on fake tensors.\n{''.join(lines).rstrip()}"

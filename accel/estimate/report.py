@@ -1,5 +1,6 @@
 """The estimate of a config, as text and as plain data."""
 
+import os
 import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,7 @@ from accel.estimate.trial import Outcome
 from accel.notices import notice
 from accel.testing.processes import mirror
 
-_LEFT_OUT = (
-    "Left out: the driver's and the collectives' own memory, kernels' workspaces, fragmentation, validation and saving."
-)
+_LEFT_OUT = "Left out: the driver's and the collectives' own memory, kernels' workspaces, fragmentation and saving."
 _TIGHT = 0.9
 
 
@@ -42,6 +41,7 @@ class Report:
             "parameters": outcome.parameters,
             "peak_bytes": outcome.peak,
             **{f"{part}_bytes": size for part, size in outcome.parts.items()},
+            "host_peak_bytes": outcome.host_peak,
             "memory_bytes": self.target.memory,
             "fits": self.fits,
             "flops_per_step": outcome.flops,
@@ -60,6 +60,8 @@ class Report:
         outcome, memory = self.outcome, _size(self.target.memory)
         rows = {f"  {part}": _size(size) for part, size in outcome.parts.items()}
         rows = {"Parameters": f"{outcome.parameters:,}", "Peak on each device": _size(outcome.peak), **rows}
+        if outcome.host_peak is not None:
+            rows["On the host, each rank"] = _size(outcome.host_peak)
         rows |= {"FLOPs a step and device": f"{outcome.flops:.3g}", "Sent a step and device": _size(outcome.bytes_sent)}
         lines = [outcome.plan, "", *(f"{name:<24}{value:>16}" for name, value in rows.items()), ""]
         lines.append(f"It fits in {memory}." if self.fits else f"It does not fit in {memory}.")
@@ -69,11 +71,14 @@ class Report:
             devices = ["--simulate", f"{found.target.name}:{found.target.count}"] * is_larger
             lines.append(f"  {shlex.join([*found.overrides, *devices])}")
         elif not self.fits:
-            lines.append("Nor does it with a smaller batch, checkpointing, sharding or more devices, where they apply.")
+            lines.append(
+                "Nor did checkpointing, a smaller batch, sharding or more devices make it fit, where they apply."
+            )
         return "\n".join([*lines, "", *self.notes, _LEFT_OUT])
 
 
 def estimate(load: Load, simulate: tuple[str, int] | None, memory: int | None) -> Report:
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers' kernels package rejects the simulated devices.
     target = targets.simulated(*simulate, memory) if simulate else None
     tree = yaml.safe_load(load([]).to_yaml())
     target, notes = _with_config(target, tree["trainer"], memory)
@@ -90,7 +95,7 @@ def estimate(load: Load, simulate: tuple[str, int] | None, memory: int | None) -
         if outcome.peak > target.memory:
             search = Search(run, target, outcome, dict(_settings(tree)))
             found = search.find()
-            notes += search.failures
+            notes += search.notes
     if _TIGHT * target.memory < (found.outcome if found else outcome).peak <= target.memory:
         notes.append("Less than a tenth of the memory stays free, which may not cover what is left out.")
     return Report(target, outcome, found, notes)

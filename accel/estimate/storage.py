@@ -75,6 +75,7 @@ class Ledger:
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
+        self.host = None if device_type == "cpu" else Ledger("cpu")
         self.used = self.peak = 0
         self.default_part = ACTIVATIONS
         self._changes: list[tuple[_Use, int]] = []
@@ -88,6 +89,8 @@ class Ledger:
 
     def count(self, tensor: Tensor, part: str | None = None) -> None:
         """Count a tensor's storage, once, and with `part` say what it holds."""
+        if self.host and tensor.is_cpu:
+            self.host.count(tensor, part)
         if tensor.device.type != self.device_type or (storage := storage_of(tensor)) is None:
             return
         if not hasattr(storage, "_counted"):

@@ -1,6 +1,8 @@
 """The hardware that an estimate is for."""
 
+from contextlib import redirect_stderr
 from dataclasses import dataclass
+from io import StringIO
 from typing import Any
 
 import psutil
@@ -11,7 +13,7 @@ from accel.accelerators import registry
 from accel.errors import MisconfigurationException
 from accel.simulation.card import KINDS, card
 
-_USUAL_NODE = 8
+USUAL_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Target:
     name: str
     count: int
     memory: int
-    node_size: int = _USUAL_NODE
+    node_size: int = USUAL_NODE
 
     @property
     def can_grow(self) -> bool:
@@ -35,15 +37,21 @@ class Target:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
         if self.name in KINDS:
+            _simulate(self.name)  # A spawned process has no card yet.
             card.count = self.trainer_arguments()["devices"]
             dist.Backend.backend_capability["fake"].append(card.device.type)
         dist.init_process_group("fake", rank=0, world_size=self.count, store=FakeStore())
 
 
-def simulated(name: str, count: int, memory: int | None) -> Target:
-    """One card is simulated, whatever the count."""
+def _simulate(name: str) -> None:
+    """One card stands for any number, so the usual notice would name a wrong count."""
     if getattr(card, "kind", None) is not KINDS.get(name, name):
-        accel.simulate(name)
+        with redirect_stderr(StringIO()):
+            accel.simulate(name)
+
+
+def simulated(name: str, count: int, memory: int | None) -> Target:
+    _simulate(name)
     target = Target(name, count, memory or card.kind.memory)
     if count > 1 and not target.can_grow:
         raise MisconfigurationException(f"Cannot simulate {count} {name} devices: that device has no collectives.")

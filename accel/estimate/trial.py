@@ -19,10 +19,13 @@ from accel.data.batches import guess_batch_size, leaves
 from accel.errors import MisconfigurationException
 from accel.estimate import storage
 from accel.estimate.mode import FakingMode
-from accel.estimate.pretrained import read_no_weights
+from accel.estimate.pretrained import skip_pretrained_weights
 from accel.estimate.storage import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, Ledger
 from accel.estimate.target import Target
+from accel.estimate.values import DependsOnValues
+from accel.strategies import FSDPStrategy
 from accel.testing.program import NoLogger, Redirect
+from accel.trainer.evaluate import evaluate
 
 _STEPS = 2  # The first makes the optimizer's state, and the second runs beside it.
 _WINDOW = 2  # Later batches of an accumulation window need what its second one does.
@@ -36,8 +39,9 @@ class Outcome:
     plan: str = ""
     peak: int = 0
     parts: dict[str, int] = field(default_factory=dict)
+    host_peak: int | None = None
     resident: int = 0
-    """The weights and the optimizer's state between steps, which no change of the batch makes smaller."""
+    """The weights, gradients and optimizer's state during an update, which only sharding makes smaller."""
     flops: int = 0
     bytes_sent: int = 0
     parameters: int = 0
@@ -45,6 +49,8 @@ class Outcome:
     accumulation: int = 1
     can_accumulate: bool = True
     sharded: bool = False
+    is_fully_sharded: bool = False
+    can_use_fsdp: bool = False
     block: str | None = None
     """The class of the layers that the model repeats."""
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -57,7 +63,6 @@ class _Finished(BaseException):
 
 
 def run_trial(config: Config, target: Target, folder: Path) -> Outcome:
-    target.join()
     torch.compiler.set_stance("force_eager")
     torch.distributions.Distribution.set_default_validate_args(False)
     torch.save = lambda *args, **kwargs: None  # A hook would write a file of the model's size.
@@ -66,14 +71,13 @@ def run_trial(config: Config, target: Target, folder: Path) -> Outcome:
     trainer = config.build_trainer(
         **target.trainer_arguments(), **quiet, logger=NoLogger(folder), default_root_dir=folder, profiler=None
     )
-    trainer.limit_val_batches = 0
     vars(trainer)["save_checkpoint"] = torch.save
     mode = FakingMode(Ledger(trainer.strategy.root_device.type))
     meter = _Meter(mode)
     data = config.build_data()
     storage.follow_resizes()
     mode.reads.watch_methods()
-    read_no_weights()
+    skip_pretrained_weights()
     with mode, suppress(_Finished):
         model = config.build_model()
         own_callbacks = model.configure_callbacks
@@ -120,12 +124,14 @@ class _Meter(Callback):
         self._mode, self._ledger = mode, mode.ledger
         self.outcome = Outcome()
         self._steps = self._batches = self._global_step = 0
+        self._validation_limit: float = 0
         self._window: list[tuple[int, int]] = []
         """The FLOPs and bytes sent of each batch since the last optimizer step."""
         self._batch_sizes: set[int] = set()
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self._mode.loads_data = False
+        self._validation_limit, trainer.limit_val_batches = trainer.limit_val_batches, 0  # It comes last.
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         for parameter in pl_module.parameters():
@@ -141,15 +147,27 @@ class _Meter(Callback):
         if not self._batches:
             self.outcome.accumulation = trainer.accumulate_grad_batches
             self.outcome.batch_size = getattr(trainer.train_dataloader, "batch_size", None) or guess_batch_size(batch)
+            for stream in trainer.run_state.data.streams("train"):
+                stream.global_batch = None  # It would insist on the whole window.
         trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, _WINDOW)
         self._batch_sizes.add(sum(tensor.numel() for tensor in _tensors(batch)))
+        self._enter_step(batch)
+        self._mode.flops = self._mode.bytes_sent = 0
+
+    def _enter_step(self, batch: Any) -> None:
         for tensor in _tensors(batch):
             self._ledger.count(tensor)
         self._mode.loads_data, self._mode.reads.in_step = False, True
-        self._mode.flops = self._mode.bytes_sent = 0
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Any) -> None:
         self._label(trainer)
+        weights = list(pl_module.parameters())
+        kept = _tensors(
+            [weights, [each.grad for each in weights], [list(each.state.values()) for each in trainer.optimizers]]
+        )
+        local = (getattr(tensor, "_local_tensor", tensor) for tensor in kept)
+        on_device = (each for each in local if each.device.type == self._ledger.device_type and not each.is_sparse)
+        self.outcome.resident = sum(each.nbytes for each in on_device)
         if pl_module.automatic_optimization:  # Else a forward pass may follow in this batch.
             self._ledger.default_part = OPTIMIZER
 
@@ -173,6 +191,27 @@ class _Meter(Callback):
             self._ledger.peak < _SMALL_MODEL
         ):  # The epoch's end takes a few MiB for this, which only a small run notices.
             trainer.strategy.check_weights(pl_module)
+        trainer.limit_val_batches = self._validation_limit
+        if trainer.enable_validation:
+            self._validate(trainer)
+        raise _Finished
+
+    def _validate(self, trainer: Trainer) -> None:
+        """Metrics and generation often need values, which is no reason to withhold the training step's figures."""
+        run = trainer.run_state
+        run.data.close("val")
+        run.module.on_validation_model_zero_grad()
+        trainer.state.stage = "validate"
+        try:
+            evaluate(run, "validation", run.data.streams("val"))
+        except (Exception, DependsOnValues) as error:
+            reason = str(error).strip().partition("\n")[0]
+            self.outcome.notes.append(f"Validation is counted only as far as it ran without values: {reason}")
+
+    def on_validation_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, *args: Any) -> None:
+        self._enter_step(batch)
+
+    def on_validation_batch_end(self, *args: Any) -> None:
         raise _Finished
 
     def _end_step(self, trainer: Trainer) -> None:
@@ -203,9 +242,12 @@ class _Meter(Callback):
         outcome, module, reads = self.outcome, trainer.lightning_module, self._mode.reads
         outcome.plan, outcome.sharded = str(trainer.plan), trainer.strategy.sharded
         outcome.peak, outcome.parts = self._ledger.peak, self._ledger.parts_at_peak()
-        kept = _tensors([list(module.parameters()), [list(each.state.values()) for each in trainer.optimizers]])
-        local = (getattr(tensor, "_local_tensor", tensor) for tensor in kept)
-        outcome.resident = sum(each.nbytes for each in local if each.device.type == self._ledger.device_type)
+        outcome.host_peak = self._ledger.host.peak if self._ledger.host else None
+        # With replicas of the shards, some dimension of the mesh does not divide the weights.
+        placements = [each for weight in module.parameters() for each in getattr(weight, "placements", ())]
+        is_plain = isinstance(trainer.strategy, FSDPStrategy) or not outcome.sharded
+        outcome.can_use_fsdp = is_plain and FSDPStrategy().obstacle(trainer.accelerator, trainer.world_size) is None
+        outcome.is_fully_sharded = outcome.sharded and not any(each.is_replicate() for each in placements)
         outcome.parameters = sum(parameter.numel() for parameter in module.parameters())
         outcome.can_accumulate, outcome.block = module.automatic_optimization, _repeated_block(module)
         outcome.notes += [
@@ -214,6 +256,11 @@ class _Meter(Callback):
         outcome.notes += [
             f"{line} reads values that are not computed, and got placeholders." for line in reads.of_fakes
         ]
+        if self._mode.keeps_attention_matrix and self._ledger.host:
+            outcome.notes.append(
+                "Attention is counted with its whole matrix, as the simulation computes it with dropout or a learned "
+                "mask. A card's fused kernel may need much less."
+            )
         if len(self._batch_sizes) > 1:
             outcome.notes.append(f"The first {self._batches} batches differ in size. A larger one later needs more.")
         if self._steps < _STEPS:

@@ -1,5 +1,6 @@
 """Which operators `torch.autocast` runs in which dtype on the device."""
 
+import threading
 from functools import partial
 from typing import Any
 
@@ -42,8 +43,37 @@ _GAUDI_FLOAT32 = _names(
 )
 
 
+class _Casts(threading.local):
+    """torch keeps the 16-bit copy of each trained weight until the outermost autocast block ends."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Tensor, Tensor] = {}
+
+    def of(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+        is_weight = is_plain and tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
+        if not (is_weight and not tensor._is_view() and torch.is_grad_enabled() and torch.is_autocast_cache_enabled()):
+            return tensor.to(dtype)
+        if tensor not in self._kept or self._kept[tensor].dtype != dtype:
+            self._kept[tensor] = tensor.to(dtype)
+        return self._kept[tensor]
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+
+_casts = _Casts()
+
+
 def register_autocast(library: Library, fallbacks: Library) -> None:
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    clear = torch.clear_autocast_cache
+
+    def clear_autocast_cache() -> None:
+        clear()
+        _casts.clear()
+
+    torch.clear_autocast_cache = clear_autocast_cache
     for op, name, has_kernel in aten_operators():
         if card.kind.name == "hpu":
             listed = not op._schema.is_mutable and name in _GAUDI_LOW | _GAUDI_NORMS | _GAUDI_FLOAT32
@@ -69,7 +99,7 @@ def _cast_and_run(op: OpOverload, policy: str, /, *args: Any, **kwargs: Any) -> 
 
     def cast(value: Any) -> Any:
         eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-        return value.to(dtype) if eligible and not value.is_cpu else value
+        return _casts.of(value, dtype) if eligible and not value.is_cpu else value
 
     autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
     with torch._C._ExcludeDispatchKeyGuard(autocast_key), torch._C.DisableTorchFunction():

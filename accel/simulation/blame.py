@@ -5,7 +5,7 @@ import sysconfig
 import traceback
 from types import FrameType
 
-_GO_BETWEENS = ("torch.", "accel.simulation.", "accel.migration.", "accel.operators.")
+_GO_BETWEENS = ("torch.", "accel.simulation.", "accel.migration.", "accel.operators.", "accel.estimate.")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 
 

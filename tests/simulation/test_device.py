@@ -66,6 +66,18 @@ def test_the_loss_scaler_skips_an_overflow(device):
     assert (weight.tolist(), scaler.get_scale()) == ([1, 1], 2)
 
 
+@simulated("cuda")
+def test_autocast_keeps_one_copy_of_a_weight_until_its_block_ends(device):
+    weight, x = nn.Parameter(torch.ones(64, 64, device=device)), torch.ones(1, 64, device=device)
+    used = getattr(torch, device).memory_allocated
+    before = used()
+    with torch.autocast(device, torch.bfloat16):
+        for _ in range(2):
+            F.linear(x, weight)
+            assert used() - before == weight.nbytes // 2
+    assert used() == before
+
+
 @simulated(*ALL)
 def test_autocast_follows_the_hardware(device):
     x = torch.rand(2, 2, device=device)

@@ -164,7 +164,7 @@ def test_running_out_of_memory_comes_with_figures_and_advice():
         def training_step(self, batch):
             torch.empty(2**60, dtype=torch.uint8)
 
-    with pytest.raises(RuntimeError, match=r"(?s)used \d.*total \d.*accumulate_grad_batches"):
+    with pytest.raises(RuntimeError, match=r"(?s)used \d.*total \d.*accumulate_grad_batches.*accel estimate"):
         fitted(Greedy(), loader())
 
 
