@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from accel import internals
+from accel.checkpoint.context import context
 from accel.checkpoint.recording import Recorder, Value, is_plain, recorded_value
 
 _NOTES = "accel_empty_tensors"
@@ -118,7 +119,7 @@ def empty_parameters() -> Iterator[None]:
         stack.enter_context(torch_module.register_module_module_registration_hook(collect))
         stack.callback(setattr, nn.Parameter, "__new__", construct)
         nn.Parameter.__new__ = staticmethod(construct_empty)  # type: ignore[assignment]
-        with Recorder():
+        with Recorder(), context.keeping_empty():
             yield
     for slot in slots(nn.ModuleList(layers.values())):
         if value := recorded_value(slot.tensor):

@@ -1,17 +1,19 @@
 """Giving the tensors of a module that was built on the meta device their storage and their values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accel import internals
+from accel.checkpoint.context import context
 from accel.checkpoint.empty import Slot, slots
 from accel.checkpoint.initializers import note_initial_values
-from accel.checkpoint.recording import Value, is_plain, recorded_value
-from accel.checkpoint.weights import is_sharded, sharded_like
+from accel.checkpoint.recording import Value, is_plain, record_source, recorded_value
+from accel.checkpoint.weights import is_sharded, sharded_like, whole
 from accel.errors import MisconfigurationException
 
 _POSTPONED = "accel_filling_is_postponed"
@@ -23,6 +25,7 @@ def materialize(module: nn.Module, device: torch.device) -> None:
     Of a sharded tensor, a rank keeps only its shard. All ranks call this together, and get the same whole tensors.
     """
     empty = note_values(module)
+    _agree_on_random_states(module, [slot.note.value for slot in empty if slot.note])
     if _POSTPONED in vars(module):
         for slot in empty:
             value = slot.note.value if slot.note else ""
@@ -30,24 +33,67 @@ def materialize(module: nn.Module, device: torch.device) -> None:
             slot.set_note(value, has_storage=True)
         return
     values = [_known_value(slot) for slot in empty]
-    _agree_on_random_states(module, values)
     for slot, value in zip(empty, values, strict=True):
-        whole = value.compute()
-        if not value.is_from_source and whole.is_floating_point() and whole.numel() and whole.max().isnan():
-            raise _unknown(slot, "its layer leaves some or all of it unwritten")
-        slot.give_storage(device)
-        fill(slot, whole)
-        del whole  # Else two whole tensors would be alive at once.
+        _fill(slot, _computed(slot, value), device)
 
 
-def fill(slot: Slot, whole: Tensor) -> None:
+def fill_from(slot: Slot, read: Callable[[], Tensor]) -> None:
+    """Make `read()` a tensor's value: now, or if it is to stay on the meta device, when it is materialized."""
+    if slot.tensor.is_meta and context.keeps_empty:
+        if is_plain(slot.tensor) and slot.tensor.untyped_storage().nbytes() > slot.tensor.nbytes:
+            slot.give_storage(slot.tensor.device)  # Values are recorded by storage, which it shared with other tensors.
+        slot.set_note(record_source(slot.tensor, read))
+    else:
+        mesh = getattr(slot.tensor, "device_mesh", None)
+        _fill(slot, read(), torch.device("cpu" if mesh is None else mesh.device_type))
+
+
+def readers(module: nn.Module) -> dict[int, Callable[[], Tensor]]:
+    """By the `id` of each tensor, a function that gives the whole of it. For a sharded one, all ranks call that."""
+
+    def read(slot: Slot) -> Tensor:
+        tensor: Any = slot.tensor.detach()
+        if slot.is_empty:
+            return _computed(slot, _known_value(slot)).to(tensor.dtype)
+        return whole(tensor)
+
+    note_values(module)
+    return {id(slot.tensor): partial(read, slot) for slot in slots(module)}
+
+
+def _computed(slot: Slot, value: Value) -> Tensor:
+    if source := value.source:  # Converted as it is copied, unless the module has had another dtype in between.
+        return source() if value.dtype == slot.tensor.dtype else source().to(value.dtype)
+    tensor = value.compute()
+    if tensor.is_floating_point() and tensor.numel() and tensor.max().isnan():
+        raise _unknown(slot, "its layer leaves some or all of it unwritten")
+    return tensor
+
+
+def _fill(slot: Slot, tensor: Tensor, device: torch.device) -> None:
     """Copy in a whole tensor, or this rank's shard of it."""
-    target = slot.tensor.detach()
-    if is_sharded(target):
-        shard: Any = sharded_like(target, whole)
-        target, whole = target.to_local(), shard.to_local()  # type: ignore[attr-defined]
-    target.copy_(whole)
+    slot.give_storage(device)
+    with torch.inference_mode(slot.tensor.is_inference()), torch.no_grad():
+        target: Any = slot.tensor.detach()
+        if is_sharded(target):
+            target.to_local().copy_(_own_part(target, tensor))
+        else:
+            target.copy_(tensor)
     slot.drop_note()
+
+
+def _own_part(like: Any, tensor: Tensor) -> Tensor:
+    """A view where the placements allow it, so that nothing else of a mapped file is read."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    if any(type(placement) not in (Replicate, Shard) for placement in like.placements):
+        return sharded_like(like, tensor).to_local()
+    for axis, placement in enumerate(like.placements):
+        if isinstance(placement, Shard):
+            length = -(-tensor.shape[placement.dim] // like.device_mesh.size(axis))
+            start = min(like.device_mesh.get_local_rank(axis) * length, tensor.shape[placement.dim])
+            tensor = tensor.narrow(placement.dim, start, min(length, tensor.shape[placement.dim] - start))
+    return tensor
 
 
 def note_values(module: nn.Module) -> list[Slot]:
@@ -96,9 +142,10 @@ def _unknown(slot: Slot, reason: str) -> MisconfigurationException:
     )
 
 
-def _agree_on_random_states(module: nn.Module, values: list[Value]) -> None:
+def _agree_on_random_states(module: nn.Module, values: list[Value | str]) -> None:
     """Ranks may be seeded differently, and must still cut their shards from the same tensor: the first rank's."""
-    drawing = [each for value in values for each in value.operations() if each.random_state is not None]
+    operations = [each for value in values if isinstance(value, Value) for each in value.operations()]
+    drawing = [each for each in operations if each.random_state is not None]
     meshes: list[Any] = [each.device_mesh for each in module.parameters() if hasattr(each, "device_mesh")]
     if not drawing or not meshes:
         return

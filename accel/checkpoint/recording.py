@@ -50,8 +50,13 @@ class Value:
         return self
 
     @property
-    def is_from_source(self) -> bool:
-        return self.length == 1 and self.history[0].arguments == ((), {})
+    def source(self) -> Callable[[], Tensor] | None:
+        """The function given to `record_source`, if the value is just what that returns."""
+        if self.length != 1 or self.history[0].arguments != ((), {}):
+            return None
+        first = self.history[0].results[0]
+        is_whole = (first.shape, first.stride, first.offset) == (self.shape, self.stride, self.offset)
+        return self.history[0].function if is_whole else None
 
     def operations(self) -> list["Operation"]:
         """All that the value depends on, in the order in which it was recorded."""
