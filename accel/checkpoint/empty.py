@@ -14,7 +14,7 @@ from torch.nn.modules import module as torch_module
 
 from accel import internals
 from accel.checkpoint.context import context
-from accel.checkpoint.recording import Recorder, Value, is_plain, recorded_value
+from accel.checkpoint.recording import EmptyParameter, Recorder, Value, is_plain, recorded_value
 
 _NOTES = "accel_empty_tensors"
 
@@ -47,6 +47,8 @@ class Slot:
 
     def set_note(self, value: Value | str, has_storage: bool = False) -> None:
         note = Note(value, internals.version(self.tensor) or 0, has_storage)
+        if type(self.tensor) is nn.Parameter and self.tensor.is_meta:
+            self.tensor.__class__ = EmptyParameter
         for layer, name in self.places:
             if _NOTES not in vars(layer):
                 layer.register_load_state_dict_pre_hook(_before_loading)
@@ -61,6 +63,8 @@ class Slot:
         old = self.tensor
         if not old.is_meta:
             return
+        if type(old) is EmptyParameter:
+            old.__class__ = nn.Parameter
         with torch.inference_mode(False), torch.no_grad():
             new = torch.empty_like(old, device=device).zero_()
             if isinstance(old, nn.Parameter):

@@ -1,30 +1,31 @@
 """Checkpoints that leave out the frozen weights, and hold a checksum of each instead."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from accel.checkpoint.weights import plain_parameters, whole
-from accel.errors import CheckpointError, on_all_ranks
+from accel.checkpoint.materialize import as_bytes, readers
+from accel.checkpoint.weights import plain_parameters
+from accel.errors import CheckpointError, MisconfigurationException, on_all_ranks
 
 FROZEN_KEY = "accel_frozen_weights"
 _AS_BUILT = "accel_checksums_as_built"
 
 
 def note_as_built(module: nn.Module, checkpoint: Mapping[str, Any] | None) -> None:
-    """Remember the weights that the program can build again. All ranks call this together, before training."""
+    """Remember the weights that the program can build again. All ranks call this, before any are loaded."""
     if checkpoint is not None and FROZEN_KEY in checkpoint:
         vars(module)[_AS_BUILT] = checkpoint[FROZEN_KEY]
     elif _AS_BUILT not in vars(module):
-        vars(module)[_AS_BUILT] = {name: _checksum(each) for name, each in plain_parameters(module).items()}
+        vars(module)[_AS_BUILT] = _checksums(module, plain_parameters(module))
 
 
 def unchanged_frozen(module: nn.Module) -> dict[str, int]:
     """The checksums of the frozen weights, without those that have changed, such as a moving average."""
-    frozen = {name: _checksum(each) for name, each in plain_parameters(module).items() if not each.requires_grad}
+    frozen = _checksums(module, [name for name, each in plain_parameters(module).items() if not each.requires_grad])
     as_built = vars(module).get(_AS_BUILT, frozen)
     return {name: checksum for name, checksum in frozen.items() if as_built.get(name) == checksum}
 
@@ -38,9 +39,9 @@ def leave_out_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
 
 def check_frozen(module: nn.Module, checkpoint: Mapping[str, Any], path: object) -> None:
     """All ranks call this together, once the module has all its weights."""
-    live = plain_parameters(module)
     saved = checkpoint.get(FROZEN_KEY, {})
-    if different := [name for name in saved if name not in live or _checksum(live[name]) != saved[name]]:
+    live = _checksums(module, saved) if saved else {}
+    if different := [name for name in saved if live.get(name) != saved[name]]:
         raise on_all_ranks(
             CheckpointError(
                 f"{path} holds only the trainable weights, and {len(different)} of the frozen ones are not those that "
@@ -50,8 +51,11 @@ def check_frozen(module: nn.Module, checkpoint: Mapping[str, Any], path: object)
         )
 
 
-def _checksum(tensor: Tensor) -> int:
-    if isinstance(tensor, nn.UninitializedParameter):
-        return 0
-    data = whole(tensor.detach()).cpu().contiguous().reshape(-1)
-    return zlib.crc32(data.view(torch.uint8).numpy().data)
+def _checksums(module: nn.Module, names: Iterable[str]) -> dict[str, int]:
+    """Of those parameters that have a value, or will be given one."""
+    live, read, found = plain_parameters(module), readers(module), {}
+    for name in names:
+        if name in live and not nn.parameter.is_lazy(live[name]):
+            with suppress(MisconfigurationException):
+                found[name] = zlib.crc32(as_bytes(read[id(live[name])]()))
+    return found

@@ -14,7 +14,7 @@ from accel.checkpoint.empty import Slot, slots
 from accel.checkpoint.recording import Recorder, is_plain, record_source, recorded_value
 
 _BUILDERS = ("__init__", "setup", "configure_model")
-_KNOWN_PACKAGES = ("torch", "transformers", "accel")
+_KNOWN_PACKAGES = ("torch", "transformers", "peft", "accel")
 _WRITES = {name for name in (*dir(nn.init), *dir(Tensor)) if name.endswith("_") and not name.startswith("_")}
 _WRITES -= {"requires_grad_", "share_memory_", "detach_"}
 
@@ -24,7 +24,7 @@ def note_initial_values(module: nn.Module, wanted: list[Slot]) -> None:
     layers = {id(layer) for slot in wanted for layer, _ in slot.places}
     doubts: dict[int, str] = {}
     with _stand_ins(module) as stand_ins, torch.no_grad(), Recorder():
-        _initialize(module, None, layers, doubts)
+        _initialize(module, None, {}, layers, doubts)
     for slot in wanted:
         stand_in = stand_ins[id(slot.tensor)]
         value = recorded_value(stand_in) if stand_in.is_meta else record_source(slot.tensor, stand_in.detach().clone)
@@ -36,23 +36,39 @@ def note_initial_values(module: nn.Module, wanted: list[Slot]) -> None:
         slot.set_note(doubt or value or "")
 
 
-def _initialize(layer: nn.Module, around: Any, wanted: set[int], doubts: dict[int, str]) -> None:
-    """Children first, as constructors do. `around` is the initializer of the nearest transformers model."""
+def _initialize(layer: nn.Module, around: Any, adapters: Any, wanted: set[int], doubts: dict[int, str]) -> None:
+    """Children first, as constructors do.
+
+    `around` is the initializer of the nearest transformers model, and `adapters` has the nearest peft model's configs.
+    """
     inside = [id(each) for each in layer.modules()]
     if wanted.isdisjoint(inside):
         return
     own, for_members = internals.initializers(layer)
-    around = for_members or around
+    around, adapters = for_members or around, vars(layer).get("peft_config", adapters)
     for child in layer.children():
-        _initialize(child, around, wanted, doubts)
+        _initialize(child, around, adapters, wanted, doubts)
     if own is not None:
         own()
     if around is not None:
         around(layer)
+    if hasattr(type(layer), "adapter_layer_names"):
+        _initialize_adapters(layer, adapters, doubts)
     writes = None if for_members else _write_in_constructor(type(layer))
     if writes:
         name = type(layer).__name__
         doubts.update(dict.fromkeys(inside, f"{name} sets weights as it is built (`{writes}`), which was lost"))
+
+
+def _initialize_adapters(layer: Any, configs: Any, doubts: dict[int, str]) -> None:
+    """peft initialises an adapter and then moves it to its base layer's device, where the values are lost."""
+    methods = {name: getattr(config, "init_lora_weights", None) for name, config in configs.items()}
+    if methods and all(each in (True, "gaussian") for each in methods.values()) and hasattr(layer, "lora_A"):
+        for name, method in methods.items():
+            layer.reset_lora_parameters(name, method)
+    elif hasattr(layer, "get_base_layer"):
+        own = set(map(id, layer.modules())) - set(map(id, layer.get_base_layer().modules()))
+        doubts.update(dict.fromkeys(own, "peft set it as it was built, which was lost"))
 
 
 def _write_in_constructor(kind: type) -> str | None:

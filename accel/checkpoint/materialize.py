@@ -61,6 +61,11 @@ def readers(module: nn.Module) -> dict[int, Callable[[], Tensor]]:
     return {id(slot.tensor): partial(read, slot) for slot in slots(module)}
 
 
+def as_bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
+    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
+
+
 def _computed(slot: Slot, value: Value) -> Tensor:
     if source := value.source:  # Converted as it is copied, unless the module has had another dtype in between.
         return source() if value.dtype == slot.tensor.dtype else source().to(value.dtype)
@@ -108,8 +113,12 @@ def note_values(module: nn.Module) -> list[Slot]:
             slot.set_note(recorded)
         elif note is None or noted is None or noted.shape != slot.tensor.shape:
             unknown.append(slot)
-        elif is_plain(slot.tensor) and (internals.version(slot.tensor) or 0) > note.version:
-            slot.set_note("it was written to outside `init_module`, while it had no storage")
+        elif is_plain(slot.tensor):
+            in_later_blocks = recorded.length - noted.length if recorded is not None else 0
+            if (internals.version(slot.tensor) or 0) > note.version + in_later_blocks:
+                slot.set_note("it was written to outside `init_module`, while it had no storage")
+            elif recorded is not None and in_later_blocks:
+                slot.set_note(recorded)
     if unknown:
         note_initial_values(module, unknown)
     return empty

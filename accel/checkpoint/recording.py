@@ -132,8 +132,31 @@ def record_source(tensor: Tensor, read: Callable[[], Tensor]) -> Value:
     return operation.results[0]
 
 
+class EmptyParameter(nn.Parameter):
+    """A parameter's class while it waits for its value. It counts the writes that a meta tensor would not count."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        is_conversion = (new.dtype, new.stride()) != (self.dtype, self.stride())
+        if not is_conversion and new.untyped_storage() is not self.untyped_storage():
+            torch.autograd.graph.increment_version(self)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        frame: Any = inspect.currentframe()
+        if frame.f_back.f_globals is vars(nn.init):  # It asks in order to skip its work.
+            torch.autograd.graph.increment_version(self)
+        return super().is_meta
+
+
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+    is_known = type(tensor) in (Tensor, nn.Parameter, EmptyParameter)
+    return is_known and tensor.layout == torch.strided and not tensor.is_quantized
 
 
 class Recorder(TorchFunctionMode):
@@ -205,7 +228,8 @@ class Recorder(TorchFunctionMode):
     def _record_skipped_initializer(self) -> None:
         """Some functions of `nn.init` ask `is_meta` and then return at once, so the call itself is recorded."""
         frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_name in ("_record_skipped_initializer", "__torch_function__"):
+        own = ("_record_skipped_initializer", "__torch_function__", "is_meta")
+        while frame is not None and frame.f_code.co_name in own:
             frame = frame.f_back
         if frame is not None and frame.f_globals is vars(nn.init) and frame.f_code.co_name in frame.f_globals:
             function = frame.f_globals[frame.f_code.co_name]

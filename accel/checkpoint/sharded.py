@@ -5,6 +5,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,14 +97,34 @@ def load_shards(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any])
 
     filled = dict(checkpoint)
     reader = _Reader(path, filled.pop(folders.CHECKSUMS_KEY, None))
-    filled = _replaced(filled, lambda value: isinstance(value, dict) and _MARK in value, make_room)
+    filled = _replaced(filled, _is_mark, make_room)
+    _read(shards, reader, path)
+    return filled
+
+
+def shard_readers(checkpoint: dict[str, Any], path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    """For each sharded entry of the state dict, a function that reads the whole of that one tensor."""
+    reader = _Reader(path, checkpoint.get(folders.CHECKSUMS_KEY))
+
+    def read(mark: Any) -> torch.Tensor:
+        tensor = torch.empty(mark["shape"], dtype=mark["dtype"], device="cpu")
+        _read({mark[_MARK]: tensor}, reader, path)
+        return tensor
+
+    return {name: partial(read, mark) for name, mark in checkpoint["state_dict"].items() if _is_mark(mark)}
+
+
+def _is_mark(value: Any) -> bool:
+    return isinstance(value, dict) and _MARK in value
+
+
+def _read(shards: dict[str, Any], reader: "_Reader", path: Path) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is ")
             dcp.load(shards, storage_reader=reader, no_dist=True)
     except (CheckpointException, Exception) as error:  # Damaged bytes fail in many ways inside torch and pickle.
         raise CheckpointError(f"The shards in {path} are missing or damaged: {_cause(error)}") from None
-    return filled
 
 
 def _cause(error: BaseException) -> BaseException:
@@ -149,9 +170,11 @@ class _Reader(dcp.FileSystemReader):
     def __init__(self, folder: Path, checksums: folders.Checksums | None) -> None:
         super().__init__(folder)
         self._checksums = checksums
+        self._index: Any = None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        return folders.read_index(Path(self.path), self._checksums)
+        self._index = self._index or folders.read_index(Path(self.path), self._checksums)
+        return self._index
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         for item in plan.items:

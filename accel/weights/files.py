@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from accel.checkpoint.atomic import local_path, remove_abandoned, temporary_beside
+from accel.checkpoint.materialize import as_bytes
 from accel.errors import CheckpointError, MisconfigurationException
 
 MODEL, ADAPTER = "model.safetensors", "adapter_model.safetensors"
@@ -45,7 +46,7 @@ class Entry:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def checksum(self) -> tuple[torch.dtype, int]:
-        return self.dtype, zlib.crc32(_bytes(self.read()))
+        return self.dtype, zlib.crc32(as_bytes(self.read()))
 
 
 @dataclass
@@ -240,9 +241,4 @@ def _encoded(entries: Mapping[str, Entry], metadata: dict[str, str]) -> Iterator
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for entry in entries.values():
-        yield _bytes(entry.read())
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
-    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
+        yield as_bytes(entry.read())
