@@ -7,13 +7,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from typing import Any
 
-from accel.checkpoint.loading import read, with_shards
+from accel.checkpoint.files import read_checkpoint
+from accel.checkpoint.frozen import check_frozen
+from accel.checkpoint.loading import with_shards
+from accel.checkpoint.materialize import materialize, note_values
+from accel.checkpoint.piecewise import load_piecewise
 from accel.cli.common import config_from
 from accel.config.loading import Config
-from accel.engine.precision import Precision
+from accel.engine.precision import Precision, parse_precision
 from accel.errors import CheckpointError, MisconfigurationException
 from accel.notices import notice
+from accel.trainer.calls import overrides
 from accel.trainer.finding import locate
+from accel.trainer.module import Module
 from accel.trainer.restoring import restore_model
 from accel.trainer.run import call_everywhere, call_setup_hooks
 
@@ -38,19 +44,26 @@ class Rehearsal:
         self._split = split
         setattr(trainer, f"limit_{split}_batches", 1.0)
 
-    def set_up(self, checkpoint: str | None = None) -> None:
+    def set_up(self, checkpoint: str | None = None, only_weights: bool = False) -> None:
+        """`only_weights` is for a model that will not run: it keeps the run's precision, and empty tensors stay so."""
         trainer = self._trainer
         path = None if checkpoint is None else self._find(checkpoint)
         trainer.callbacks, trainer.loggers = [], []  # They knew where checkpoints are. From here on they might write.
         engine = trainer.run_state.engine
         trainer.strategy.setup_environment()
-        engine.precision = Precision("32-true", trainer.accelerator, trainer.strategy.root_device, engine.announce)
+        device, asked = trainer.strategy.root_device, parse_precision(self.config.trainer_arguments.get("precision"))
+        precision = asked if only_weights and asked.endswith("-true") else "32-true"
+        engine.precision = Precision(precision, trainer.accelerator, device, engine.announce)
         trainer.state.fn = _STAGES[self._split]
         call_setup_hooks(trainer.run_state)
         self._undo.callback(call_everywhere, trainer.run_state, "teardown")
         self._undo.callback(trainer.run_state.data.close)
+        note_values(self.model)
+        engine.precision.convert_module(self.model)
         if path is not None:
-            self._load(path)
+            self._load(path, only_weights)
+        if not only_weights:
+            materialize(self.model, device)
 
     def batches(self, count: int) -> list[Any]:
         """The first batches of the training data, or of the first split that there is."""
@@ -72,9 +85,15 @@ class Rehearsal:
             )
         return str(path)
 
-    def _load(self, path: str) -> None:
+    def _load(self, path: str, only_weights: bool) -> None:
         notice(f"Loading {path}")
-        contents = with_shards(read(path, None), path, {})
+        contents = read_checkpoint(path, mmap=only_weights)
+        has_hook = any(overrides(self.model, name, Module) for name in ("on_load_checkpoint", "load_state_dict"))
+        if has_hook or not only_weights or not load_piecewise(self.model, contents, path):
+            self._load_whole(with_shards(contents, path, {}), path)
+        check_frozen(self.model, contents, path)
+
+    def _load_whole(self, contents: dict[str, Any], path: str) -> None:
         try:
             restore_model(self._trainer.run_state, {**contents, "callbacks": {}})
         except (RuntimeError, KeyError) as error:
@@ -84,8 +103,8 @@ class Rehearsal:
 
 
 @contextmanager
-def rehearse(args: argparse.Namespace, *overrides: str) -> Iterator[Rehearsal]:
+def rehearse(args: argparse.Namespace, *changes: str) -> Iterator[Rehearsal]:
     with redirect_stdout(sys.stderr):  # What the user's own code prints must not spoil the report.
-        config = config_from(argparse.Namespace(configs=[*args.configs, *_ON_ONE_CPU, *overrides]))
+        config = config_from(argparse.Namespace(configs=[*args.configs, *_ON_ONE_CPU, *changes]))
         with config.migration(), ExitStack() as undo:
             yield Rehearsal(config, undo)

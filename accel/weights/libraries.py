@@ -85,7 +85,10 @@ def adapter_config(model: Any, adapter: str) -> str:
     settings = {**config.to_dict(), "inference_mode": True}
     settings["base_model_name_or_path"] = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
     if config.task_type is None:
-        settings["auto_mapping"] = {"base_model_class": _class(base).__name__, "parent_library": _class(base).__module__}
+        settings["auto_mapping"] = {
+            "base_model_class": _class(base).__name__,
+            "parent_library": _class(base).__module__,
+        }
     return json.dumps(settings, indent=2, sort_keys=True, default=sorted)
 
 

@@ -60,7 +60,9 @@ def load(
     module, found = unwrapped_module(module), open_source(source, revision)
     match = _match(module, found)
     by_tensor = {id(slot.tensor): slot for slot in slots(module)}
-    match.faults += [f"{name} is computed by a hook" for key, (name, _) in match.entries.items() if key not in by_tensor]
+    match.faults += [
+        f"{name} is computed by a hook" for key, (name, _) in match.entries.items() if key not in by_tensor
+    ]
     keys = _listed("Missing", match.missing) + _listed("Extra", match.extra)
     if match.faults or (strict and keys):
         advice = "" if match.faults else ", or pass strict=False to leave those keys out"

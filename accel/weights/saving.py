@@ -29,11 +29,11 @@ class _Layout:
 
 def save(
     module: nn.Module, folder: str | os.PathLike[str], trainable_only: bool = False, *, max_shard_size: int = 5 * 10**9
-) -> None:
+) -> list[str]:
     """Write a module's weights as safetensors, in files of about `max_shard_size` bytes. All ranks call it.
 
     A transformers model gets its config too, and a peft model its adapter's files. `trainable_only` leaves out the
-    frozen weights. No file is replaced but those of an earlier save.
+    frozen weights. No file is replaced but those of an earlier save. Returns the files' names.
     """
     if not isinstance(max_shard_size, int) or max_shard_size < 1:
         raise MisconfigurationException(f"max_shard_size is a number of bytes, such as 10**9, not {max_shard_size!r}.")
@@ -54,6 +54,7 @@ def save(
         layout.texts[INDEX] = json.dumps(index, indent=2)
         files.update(parts)
     _write_on_rank_zero(folder, layout, files, any(map(is_sharded, model.parameters())))
+    return sorted([*files, *layout.texts])
 
 
 def _model_of(module: nn.Module) -> nn.Module:
@@ -130,7 +131,9 @@ def _write_on_rank_zero(folder: Any, layout: _Layout, files: dict[str, dict[str,
     reads: Iterator[Tensor] = (entry.read() for entries in files.values() for entry in entries.values())
     failure = None
     if rank == 0:
-        in_turn = {file: {name: replace(each, read=reads.__next__) for name, each in files[file].items()} for file in files}
+        in_turn = {
+            file: {name: replace(each, read=reads.__next__) for name, each in files[file].items()} for file in files
+        }
         try:
             write_folder(folder, layout.kind, in_turn, layout.texts)
         except (CheckpointError, MisconfigurationException) as error:
