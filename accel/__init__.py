@@ -61,6 +61,7 @@ _PACKAGES = {
     "strategies",
     "testing",
     "utilities",
+    "weights",
 }
 
 

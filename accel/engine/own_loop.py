@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accel import internals
+from accel.checkpoint.materialize import materialize, note_values
 from accel.data.loaders import make_source
 from accel.data.stream import Stream
 from accel.engine.batch_weights import BatchWeights
@@ -45,7 +46,10 @@ class OwnLoop:
         if not self.step.modules:  # A device that takes its seed from the host's follows one set after `launch` too.
             strategy.accelerator.setup_device(strategy.root_device)
         before = dict(module.named_parameters())
+        note_values(module)
         core.precision.convert_module(module)
+        if not strategy.sharded:  # A sharding strategy fills the module once it has cut it up.
+            materialize(module, strategy.root_device if move_to_device else torch.device("cpu"))
         if move_to_device:
             strategy.setup_module(module)
         elif strategy.world_size > 1 or strategy.sharded:

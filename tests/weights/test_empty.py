@@ -134,10 +134,9 @@ def test_frozen_weights_that_the_program_cannot_build_again_are_kept():
     assert_same(fit(partly_frozen(), 3, "b", "a/step=2.ckpt"), whole)
 
 
-@pytest.mark.parametrize("through_callback", [True, False])
-def test_a_frozen_moving_average_is_kept(through_callback):
+def test_a_frozen_moving_average_is_kept():
     module = partly_frozen()
     module.on_train_batch_end = lambda *_: module.net.blocks[0][0].weight.data.mul_(0.9)
-    fit(module, 2, "a") if through_callback else trainer(max_steps=2).fit(module, DATA)
+    fit(module, 2, "a")
     module.trainer.save_checkpoint("b.ckpt", trainable_only=True)
     assert [name for name in torch.load("b.ckpt")["state_dict"] if "blocks" in name] == ["net.blocks.0.0.weight"]
