@@ -5,24 +5,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from accel.distributed.communicator import Communicator
-
 
 class Context:
     def __init__(self) -> None:
-        self.communicator: Communicator | None = None
-        """That of the latest run to start."""
-        self._sharding: weakref.ref[Any] | None = None
+        self._strategy: weakref.ref[Any] | None = None
+        self._is_to_shard = False
         self._open_blocks = 0
 
-    def expect(self, strategy: Any) -> None:
-        """Name the strategy that will place the modules built from now on, or None."""
-        self._sharding = weakref.ref(strategy) if strategy is not None and strategy.sharded else None
+    def use(self, strategy: Any, has_ended: bool = False) -> None:
+        """Name the strategy of the newest Trainer or Engine. Until its run has ended, it places new modules."""
+        self._strategy, self._is_to_shard = weakref.ref(strategy), strategy.sharded and not has_ended
+
+    @property
+    def strategy(self) -> Any:
+        return None if self._strategy is None else self._strategy()
 
     @property
     def keeps_empty(self) -> bool:
         """Whether a tensor on the meta device is to stay there for now, since the whole model may not fit."""
-        return self._open_blocks > 0 or (self._sharding is not None and self._sharding() is not None)
+        return self._open_blocks > 0 or (self._is_to_shard and self.strategy is not None)
 
     @contextmanager
     def keeping_empty(self) -> Iterator[None]:

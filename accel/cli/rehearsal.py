@@ -87,7 +87,7 @@ class Rehearsal:
 
     def _load(self, path: str, only_weights: bool) -> None:
         notice(f"Loading {path}")
-        contents = read_checkpoint(path, mmap=only_weights)
+        contents = read_checkpoint(path)
         has_hook = any(overrides(self.model, name, Module) for name in ("on_load_checkpoint", "load_state_dict"))
         if has_hook or not only_weights or not load_piecewise(self.model, contents, path):
             self._load_whole(with_shards(contents, path, {}), path)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accel import internals
+from accel.checkpoint.context import context
 from accel.checkpoint.materialize import materialize, note_values
 from accel.data.loaders import make_source
 from accel.data.stream import Stream
@@ -26,6 +27,7 @@ from accel.strategies.base import parameters_of
 class OwnLoop:
     def __init__(self, core: EngineCore, after_update: Callable[..., None]) -> None:
         self._core, self._strategy, self._after_update = core, core.strategy, after_update
+        context.use(core.strategy)
         self.step = core.start_training()
         self.step.local.active = True
         self.backward_passes = self.updates = self.waits = 0

@@ -53,6 +53,13 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
+def init_context(precision: str) -> AbstractContextManager[Any]:
+    """Makes new floating-point tensors in the dtype that the weights have."""
+    return (
+        nullcontext() if precision.endswith("-mixed") or precision == "32-true" else _default_dtype(dtype_of(precision))
+    )
+
+
 def _cast_floats(data: Any, dtype: torch.dtype) -> Any:
     return map_tensors(data, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
@@ -88,7 +95,7 @@ class Precision:
         self, name: str, accelerator: Accelerator, device: torch.device, announce: Callable[[Change], None]
     ) -> None:
         self._accelerator, self._device, self._announce = accelerator, device, announce
-        self._dtype = dtype_of(name)
+        self._name, self._dtype = name, dtype_of(name)
         self._mixed = name.endswith("-mixed")
         self._may_cache = self._mixed and _cached_casts_pass_gradients()
         self._casts = not self._mixed and self._dtype != torch.float32
@@ -149,8 +156,7 @@ class Precision:
                 torch.set_autocast_cache_enabled(was_enabled)
 
     def init_context(self) -> AbstractContextManager[Any]:
-        """Makes new floating-point tensors in the dtype that the weights have."""
-        return _default_dtype(self._dtype) if self._casts else nullcontext()
+        return init_context(self._name)
 
     @contextmanager
     def outside_forward(self) -> Iterator[None]:

@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 from accel.accelerators import Accelerator
 from accel.callbacks import Callback
 from accel.checkpoint.atomic import local_path
+from accel.checkpoint.context import context
 from accel.checkpoint.empty import empty_parameters
 from accel.engine.core import EngineCore
 from accel.engine.optimizers import check_clipping
+from accel.engine.precision import init_context
 from accel.errors import MisconfigurationException
 from accel.loggers import Logger
 from accel.notices import notice, safe_print, warn
@@ -106,6 +108,7 @@ class Trainer(TrainerProperties):
             accelerator, devices, strategy, precision, num_nodes, compile, fused_optimizers, sync_batchnorm
         )
         self.accelerator, self.strategy = engine.accelerator, engine.strategy
+        context.use(self.strategy)
         if plugins:
             from accel.compat.checkpoint_io import plug_in
 
@@ -244,7 +247,7 @@ class Trainer(TrainerProperties):
     @contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
         """Layers built in this block get the precision's dtype. With `empty_init`, parameters take no memory yet."""
-        with self.run_state.engine.precision.init_context(), empty_parameters() if empty_init else nullcontext():
+        with init_context(self.precision), empty_parameters() if empty_init else nullcontext():
             yield
 
     def save_checkpoint(
@@ -273,7 +276,12 @@ class Trainer(TrainerProperties):
     def _run(self, ckpt_path: Location, weights_only: bool | None, keep_predictions: bool = True) -> Any:
         from accel.trainer.run import run  # The loops load with the first run, which keeps the Trainer's import short.
 
-        return run(self.run_state, self._ckpt_path if ckpt_path is None else ckpt_path, weights_only, keep_predictions)
+        path = self._ckpt_path if ckpt_path is None else ckpt_path
+        context.use(self.strategy)
+        try:
+            return run(self.run_state, path, weights_only, keep_predictions)
+        finally:
+            context.use(self.strategy, has_ended=True)
 
     def _weights_for(self, model: Module | None, ckpt_path: Location) -> Location:
         given = model is not None or ckpt_path is not None or self._ckpt_path is not None

@@ -146,10 +146,11 @@ def _write_on_rank_zero(folder: Any, layout: _Layout, files: dict[str, dict[str,
 
 def _ranks(sharded: bool) -> tuple[int, Callable[[str, Any], Any]]:
     """This rank, and a function that gives rank 0's object to all."""
-    communicator = context.communicator
-    if communicator is not None and communicator.topology.world_size > 1:
-        return communicator.topology.rank, communicator.broadcast
-    if not (dist.is_available() and dist.is_initialized()) or not (sharded or communicator is None):
+    strategy = context.strategy
+    if strategy is not None and strategy.communicator.topology.world_size > 1:
+        return strategy.communicator.topology.rank, strategy.communicator.broadcast
+    is_alone = strategy is not None and strategy.world_size == 1 and not sharded
+    if is_alone or not (dist.is_available() and dist.is_initialized()):
         return 0, lambda what, obj: obj
 
     def share(what: str, obj: Any) -> Any:

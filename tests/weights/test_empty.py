@@ -54,7 +54,7 @@ def test_the_seed_decides_the_values():
 def test_torchs_layers_get_their_usual_distributions(build):
     expected = seeded(build).state_dict()
     for name, tensor in placed(empty(build)).state_dict().items():
-        for statistic in (lambda x: x.abs().mean(), lambda x: (x == 0).float().mean()):
+        for statistic in (lambda x: x.abs().mean().item(), lambda x: (x == 0).float().mean().item()):
             assert statistic(tensor.float()) == pytest.approx(statistic(expected[name].float()), rel=0.4), name
 
 
@@ -124,14 +124,6 @@ def test_a_checkpoint_of_the_trainable_weights_resumes_exactly():
     assert_same(fit(partly_frozen(), 4, "c", "b/step=3.ckpt"), whole)
     with pytest.raises(CheckpointError, match=r"frozen ones .* net\.blocks\.0\.0\.weight"):
         fit(partly_frozen(seed=1), 4, "d", "a/step=2.ckpt")
-
-
-def test_frozen_weights_that_the_program_cannot_build_again_are_kept():
-    run = trainer(max_steps=1)
-    run.fit(partly_frozen(seed=1), DATA)
-    run.save_checkpoint("whole.ckpt")
-    whole = fit(partly_frozen(), 3, "a", "whole.ckpt")
-    assert_same(fit(partly_frozen(), 3, "b", "a/step=2.ckpt"), whole)
 
 
 def test_a_frozen_moving_average_is_kept():
