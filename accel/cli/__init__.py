@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 import accel
+from accel.cli.common import without_dashes
 from accel.errors import CheckpointError, MisconfigurationException, RankMismatchError, did_you_mean
 from accel.notices import safe_print
 
@@ -85,9 +86,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
     if not parser.get_default("takes_configs"):
         return parser.parse_args(words[1:])
     # Configs and overrides may stand on both sides of a flag.
-    args, unknown = parser.parse_known_intermixed_args(words[1:])
+    args, unknown = parser.parse_known_intermixed_args(without_dashes(words[1:], parser))
     if unknown:
-        parser.error(f"unknown option {unknown[0]}. Configs and overrides take no dashes: CONFIG trainer.max_epochs=3")
+        parser.error(f"unknown option {unknown[0]}. An override is like trainer.max_epochs=3")
     return args
 
 

@@ -51,26 +51,34 @@ def run(args: argparse.Namespace) -> int:
 def _run_stage(config: "Config", args: argparse.Namespace) -> dict[str, Any] | None:
     """The results on rank 0, and None on the others."""
     from accel.cli.record import RecordConfig, seed_all_ranks
+    from accel.config.faults import gathering, going_on
     from accel.notices import notice
 
     _check_files(config, args)
     record = RecordConfig(config)
     with config.migration():
         seed_all_ranks(config)
-        trainer = config.build_trainer(record)
-        model, data = config.build_model(), config.build_data()
+        with gathering():
+            with going_on():
+                trainer = config.build_trainer(record)
+            with going_on():
+                model = config.build_model()
+            data = config.build_data()
         given: dict[str, Any] = {"datamodule": data, "ckpt_path": config.ckpt_path}
+        given["weights_only"] = config.switches.get("weights_only")
         if args.command != "fit" and config.ckpt_path is None:
             notice("No checkpoint was given, so the model has its initial weights. Add --ckpt PATH or --ckpt last.")
         if args.command == "fit":
             trainer.fit(model, **given)
             results = _fit_results(trainer, model)
         elif args.command == "predict":
-            predictions = trainer.predict(model, **given)
-            results = _save_predictions(predictions, trainer, args.output) if trainer.is_global_zero else {}
+            keep = config.switches.get("return_predictions", True)
+            predictions = trainer.predict(model, return_predictions=keep, **given)
+            results = _save_predictions(predictions, trainer, args.output) if keep and trainer.is_global_zero else {}
         else:
             by_loader = getattr(trainer, args.command)(model, verbose=False, **given)
             results = {"metrics": {name: value for metrics in by_loader for name, value in metrics.items()}}
+            results = results if config.switches.get("verbose", True) or args.json else {}
     if not trainer.is_global_zero:
         return None
     return {**results, "config": record.path, "checkpoint": _checkpoint(trainer, args.command)}

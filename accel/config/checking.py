@@ -2,20 +2,26 @@
 
 import inspect
 import os
+import re
 import sys
 import types
 import typing
 from collections import abc
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
+from datetime import timedelta
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from accel.config.objects import PATH_ARGUMENT, Call, PathText, Reference, import_object
-from accel.config.parsing import Node, read_scalar
+from accel.config.faults import fault_count, going_on, report
+from accel.config.merge import as_list
+from accel.config.names import Reference, import_object
+from accel.config.objects import PATH_ARGUMENT, Call, PathText, Unconverted
+from accel.config.parsing import Node, read_scalar, wrap
+from accel.config.signatures import annotation_of, is_subclass, kind_of, options_of, parameters_of
 from accel.errors import MisconfigurationException, check_path, did_you_mean
 from accel.notices import notice
 
@@ -24,6 +30,8 @@ _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 _SEQUENCES = (list, tuple, set, abc.Sequence, abc.MutableSequence, abc.Set, abc.Collection, abc.Iterable)
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 _PATHS = (Path, os.PathLike)
+_DIRECTIONS = ("class_path", "_partial_", "_convert_", "_recursive_")
+_DURATION = re.compile(r"(?:(\d{1,6}) days?, *)?(\d{1,6}):(\d\d):(\d\d(?:\.\d+)?)")
 
 
 class Checker:
@@ -31,11 +39,23 @@ class Checker:
         self.folders = folders
 
     def value(self, node: Node, annotation: Any, key: str) -> Any:
-        """`node` as a value of type `annotation`, with a `Call` for each object that is still to be built."""
-        options = _options(annotation)
-        if isinstance(node.value, dict) and "class_path" in node.value:
+        """`node` as a value of type `annotation`, with a `Call` for each object that is still to be built.
+
+        After a fault, which is reported, the result means nothing.
+        """
+        with going_on():
+            return None if node.failed else self._value(node, options_of(annotation), key)
+        return None
+
+    def _value(self, node: Node, options: list[Any], key: str) -> Any:
+        kinds = [kind_of(option) for option in options]
+        if isinstance(node.value, dict | list) and _is_omegaconfs(kinds, node):
+            return Unconverted(_as_written(node))
+        if "class_path" in node.children:
+            if set(kinds) <= {*_MAPPINGS, type(None)} and not node.value["class_path"].is_target:
+                return _as_written(node)  # The class builds this one itself.
             return self._object(node, options, key)
-        takes_path = any(_kind(option) in _PATHS for option in options)
+        takes_path = any(kind_of(option) in _PATHS for option in options)
         if isinstance(node.value, str) and (takes_path or PATH_ARGUMENT.search(key)):
             try:
                 check_path(node.value)
@@ -61,50 +81,80 @@ class Checker:
         found = "nothing" if node.is_blank else repr(node.plain())
         raise node.error(f"expected {_any_of(options)}, not {found:.80}.", key)
 
-    def call(self, reference: Reference, node: Node, key: str, *, partial: bool = False) -> Call:
-        """Check the entries of `node` as the arguments of `reference`."""
-        parameters, takes_any = _parameters(reference.target)
+    def call(self, reference: Reference, node: Node, key: str, *, partial: bool = False, later: int = 0) -> Call:
+        """Check the entries of `node` as the arguments of `reference`. Its first `later` parameters come from accel."""
+        parameters, takes_any = parameters_of(reference.target)
         given: dict[str, Node] = {}
+        misspelt, faults = "", fault_count()
         for typed, child in node.children.items():
-            if typed in ("class_path", "_partial_"):
+            if typed in _DIRECTIONS:
                 continue
+            if str(typed).removesuffix("+") in parameters and str(typed).endswith("+"):
+                typed = typed[:-1]  # Adds to the argument's default.
+                default = parameters[typed].default
+                start = wrap(default, child.origin).value if isinstance(default, list | tuple) else []
+                child = replace(child, value=[*start, *as_list(child)])
             matches = [name for name in parameters if name.lower() == str(typed).lower()]
             name = matches[0] if len(matches) == 1 else str(typed)
             if name in given and _source(given[name]) == _source(child) and ":" in child.origin:
-                raise child.error(f"the key {name!r} is given twice, first at {given[name].origin}. Keep one.")
-            if name in parameters or takes_any:
-                given[name] = child
+                report(child.error(f"the key {name!r} is given twice, first at {given[name].origin}. Keep one."))
+            if name in parameters or takes_any or name == "_args_":
+                given[name] = _with_default_class(child, parameters.get(name))
             elif child.inherited:
                 notice(f"{child.origin}: {key}.{name} is left out, because {reference.name} does not take it.")
             else:
                 hint = did_you_mean(name.lower(), parameters) or f" It takes: {', '.join(parameters) or 'nothing'}."
-                raise child.error(f"{reference.name} has no argument {name!r}.{hint}", f"{key}.{name}")
+                misspelt += did_you_mean(name.lower(), parameters)
+                report(child.error(f"{reference.name} has no argument {name!r}.{hint}", f"{key}.{name}"))
+        options = self._hydra_options(node, given, key)
         arguments = {
-            name: self.value(child, _annotation(parameters.get(name), child), f"{key}.{name}")
+            name: Unconverted(_as_written(child))
+            if "_recursive_" in options and child.children
+            else self.value(child, annotation_of(parameters.get(name), child), f"{key}.{name}")
             for name, child in given.items()
         }
-        missing = [name for name in parameters if parameters[name].default is inspect.Parameter.empty]
-        if not partial and (missing := [name for name in missing if name not in given]):
-            raise node.error(f"{reference.name} needs a value for {', '.join(missing)}.", key)
-        return Call(reference.name, reference.target, arguments, replace(node, value=given), key, partial)
+        needed = list(parameters.values())[later + len(given["_args_"].children if "_args_" in given else ()) :]
+        missing = [each.name for each in needed if each.default is each.empty and each.name not in given]
+        if not partial and (missing := [name for name in missing if repr(name) not in misspelt]):
+            report(node.error(f"{reference.name} needs a value for {', '.join(missing)}.", key))
+        node, is_sound = replace(node, value=given), fault_count() == faults
+        return Call(reference.name, reference.target, arguments, node, key, partial, options, is_sound=is_sound)
 
-    def _object(self, node: Node, options: list[Any], key: str) -> Call:
-        reference = import_object(node.value["class_path"], f"{key}.class_path", self.folders)
+    def _hydra_options(self, node: Node, given: dict[str, Node], key: str) -> dict[str, Any]:
+        def option(name: str, annotation: Any, default: Any) -> Any:
+            return self.value(node.value[name], annotation, f"{key}.{name}") if name in node.children else default
+
+        options: dict[str, Any] = {}
+        is_hydras = "class_path" in node.children and node.value["class_path"].is_target
+        convert = option("_convert_", Literal["none", "partial", "object", "all"], "none" if is_hydras else "all")
+        if convert == "none" and any(map(_has_plain_mapping, given.values())):
+            options["_convert_"] = "none"
+        if not option("_recursive_", bool, True):
+            options["_recursive_"] = False
+        return options
+
+    def _object(self, node: Node, options: list[Any], key: str) -> Call | None:
+        if node.value["class_path"].failed:
+            return None
+        kinds = [kind_of(option) for option in options]
+        bases = [kind for kind, option in zip(kinds, options, strict=True) if option is not Any and _is_object(option)]
+        reference = import_object(node.value["class_path"], f"{key}.class_path", self.folders, bases)
         target = reference.target
-        kinds = [_kind(option) for option in options]
         if "_partial_" in node.value and self.value(node.value["_partial_"], bool, f"{key}._partial_"):
             return self.call(reference, node, key, partial=True)
-        if inspect.isclass(target) and Any not in options and not any(_is_subclass(target, kind) for kind in kinds):
+        if inspect.isclass(target) and Any not in options and not any(is_subclass(target, kind) for kind in kinds):
             if abc.Callable in kinds:  # As in LightningCLI: an optimizer waits for its parameters.
                 return self.call(reference, node, key, partial=True)
             raise node.error(f"expected {_any_of(options)}, which {reference.name} is not.", key)
         return self.call(reference, node, key)
 
     def _fit(self, node: Node, option: Any, key: str) -> Any:
-        value, kind, inner = node.value, _kind(option), typing.get_args(option)
+        value, kind, inner = node.value, kind_of(option), typing.get_args(option)
         if isinstance(value, dict) and (option is Any or kind in _MAPPINGS):
             wanted = inner[1] if len(inner) == 2 else Any
             return {name: self.value(child, wanted, f"{key}.{name}") for name, child in value.items()}
+        if isinstance(value, dict) and _is_record(kind):
+            return replace(self.call(Reference(kind.__name__, kind), node, key), is_implied=True)
         if isinstance(value, list) and (option is Any or kind in _SEQUENCES):
             each = inner if kind is tuple and inner and ... not in inner else [inner[0] if inner else Any] * len(value)
             if len(each) != len(value):
@@ -117,7 +167,7 @@ class Checker:
             return float(value)
         if kind is Literal:
             return _choose(value, [(choice, choice) for choice in inner])
-        if _is_subclass(kind, Enum):
+        if is_subclass(kind, Enum):
             return _choose(value, [(name, member) for member in kind for name in (member.name, member.value)])
         if not isinstance(value, str):
             return _NO_FIT
@@ -125,6 +175,9 @@ class Checker:
             return Path(value)  # A name that YAML took for a number.
         if kind is torch.dtype and isinstance(dtype := getattr(torch, value.lower().removeprefix("torch."), 0), kind):
             return dtype
+        if kind is timedelta and (duration := _DURATION.fullmatch(value.strip())):
+            days, hours, minutes, seconds = (float(part or 0) for part in duration.groups())
+            return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
         if kind is torch.device:
             with suppress(RuntimeError):
                 return torch.device(value)
@@ -133,64 +186,39 @@ class Checker:
         return _NO_FIT
 
 
-def _parameters(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named parameters with their annotations evaluated, and whether other names may be taken too."""
-    functions = [target]
-    if inspect.isclass(target):
-        functions = [vars(base)["__init__"] for base in target.__mro__[:-1] if "__init__" in vars(base)]
-    if not functions:
-        return {}, target.__new__ is not object.__new__
-    parameters: dict[str, inspect.Parameter] = {}
-    takes_any = False
-    for function in functions:
-        try:
-            own = list(inspect.signature(function).parameters.values())[inspect.isclass(target) :]
-        except ValueError:  # Written in C.
-            return parameters, True
-        namespace = vars(sys.modules.get(getattr(function, "__module__", ""), types))
-        for parameter in own:
-            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                parameter = parameter.replace(annotation=_evaluate(parameter.annotation, namespace))
-                if takes_any and parameter.default is parameter.empty:
-                    parameter = parameter.replace(default=None)  # The subclass may fill it in itself.
-                parameters.setdefault(parameter.name, parameter)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
-            break
-        takes_any = True
-    return parameters, takes_any
+def _with_default_class(node: Node, parameter: inspect.Parameter | None) -> Node:
+    """Arguments without a class are those of the parameter's default, as for `optimizer: OptimizerCallable = Adam`."""
+    default = parameter and parameter.default
+    if not isinstance(node.value, dict) or "class_path" in node.value or not inspect.isclass(default):
+        return node
+    if parameter and abc.Callable not in map(kind_of, options_of(parameter.annotation)):
+        return node
+    return replace(node, value={"class_path": Node(f"{default.__module__}.{default.__qualname__}", node.origin), **node.value})
 
 
-def _evaluate(annotation: Any, namespace: dict[str, Any]) -> Any:
-    try:
-        return typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": annotation}), namespace)["it"]
-    except Exception:  # Such as a name that is imported only under TYPE_CHECKING.
-        return Any
+def _as_written(node: Node) -> Any:
+    """Plain values, with each class in the form that it was named in."""
+    plain = node.with_children({key: _as_written(child) for key, child in node.children.items()}).value
+    if "class_path" not in node.children:
+        return plain
+    name = plain.pop("class_path")
+    return {"_target_": name, **plain} if node.value["class_path"].is_target else {"class_path": name, "init_args": plain}
 
 
-def _annotation(parameter: inspect.Parameter | None, node: Node) -> Any:
-    if parameter is None:
-        return Any
-    if parameter.annotation is not parameter.empty:
-        return parameter.annotation | None if parameter.default is None else parameter.annotation
-    # A default is only a hint (`dropout=0` takes 0.1), so it judges nothing but text.
-    hints: dict[type, Any] = {bool: bool, int: int | float, float: float}
-    return hints.get(type(parameter.default), Any) if isinstance(node.value, str) else Any
+def _has_plain_mapping(node: Node) -> bool:
+    if isinstance(node.value, dict):
+        return "class_path" not in node.value
+    return any(map(_has_plain_mapping, node.children.values()))
 
 
-def _options(annotation: Any) -> list[Any]:
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        return [option for member in typing.get_args(annotation) for option in _options(member)]
-    kind = _kind(annotation)
-    checkable = kind is Literal or (inspect.isclass(kind) and typing.Protocol not in kind.__bases__)
-    return [annotation if checkable and kind is not object else Any]
+def _is_omegaconfs(kinds: list[Any], node: Node) -> bool:
+    name = "DictConfig" if isinstance(node.value, dict) else "ListConfig"
+    return any(getattr(kind, "__name__", "") == name for kind in kinds)
 
 
-def _kind(option: Any) -> Any:
-    return dict if typing.is_typeddict(option) else typing.get_origin(option) or option
-
-
-def _is_subclass(cls: Any, base: Any) -> bool:
-    return inspect.isclass(cls) and inspect.isclass(base) and issubclass(cls, base)
+def _is_record(kind: Any) -> bool:
+    """A dataclass, or its like from pydantic or attrs."""
+    return is_dataclass(kind) or hasattr(kind, "__pydantic_fields__") or hasattr(kind, "__attrs_attrs__")
 
 
 def _is_object(option: Any) -> bool:
@@ -208,10 +236,10 @@ def _any_of(options: list[Any]) -> str:
 
 
 def _in_words(option: Any) -> str:
-    kind = _kind(option)
+    kind = kind_of(option)
     if kind is Literal:
         return " or ".join(map(repr, typing.get_args(option)))
-    if _is_subclass(kind, Enum):
+    if is_subclass(kind, Enum):
         return " or ".join(repr(member.name) for member in kind)
     if kind is tuple and (inner := typing.get_args(option)) and ... not in inner:
         return f"a list of {len(inner)}"
@@ -221,6 +249,7 @@ def _in_words(option: Any) -> str:
         _PATHS: "a path",
         (torch.dtype,): "a dtype",
         (torch.device,): "a device",
+        (timedelta,): "a class_path (timedelta) or H:MM:SS",
     }
     named = [words for kinds, words in groups.items() if kind in kinds]
     return _WORDS.get(kind) or [*named, f"a class_path ({kind.__name__})"][0]

@@ -4,15 +4,18 @@ In that tree a class is always `{class_path: ..., argument: ...}`, whichever way
 """
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 from accel.config.expansion import Expansion
+from accel.config.faults import report
 from accel.config.parsing import MAX_DEPTH, Node, Size, parse_yaml, read_scalar, wrap
 from accel.errors import MisconfigurationException
 
-SECTIONS = ("seed_everything", "trainer", "model", "data", "ckpt_path", "fallback")
+IN_OWN_FILES = ("trainer", "model", "data", "optimizer", "lr_scheduler")
+SECTIONS = ("seed_everything", *IN_OWN_FILES, "ckpt_path", "weights_only", "verbose", "return_predictions", "fallback")
 COMMAND_LINE = "command line"
 
 _WRAPPERS = ("init_args", "dict_kwargs")
@@ -20,86 +23,160 @@ _OWN_KEYS = {name: name for name in ("class_path", "_partial_", *_WRAPPERS)} | {
 # `${a.b}`, `${..b}` and `${oc.select:a.b}`, but not `${oc.env:A}` or the escaped `\${a}`.
 _REFERENCE = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*(?:oc\.select:\s*)?)(\.*)([\w\[][\w.\[\]-]*)(?=\s*[},$])")
 
+_HYDRA_RESOLVER = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*hydra):\s*")
+_CLASS_NAME = re.compile(r"(\w+[.:])*[A-Z]\w*")
+_LISTS = ("callbacks", "logger", "plugins")
+
 KeyPath = tuple[Any, ...]
+
+
+class Flag(str):
+    """An override that was typed as one of LightningCLI's flags, without its dashes."""
 
 
 def normalise(node: Node, path: KeyPath = ()) -> Node:
     """Lift arguments out of `init_args`, settle the case of accel's own keys, and make references follow."""
     if isinstance(node.value, str):
-        if _canonical(path) in [("model",), ("data",)] and "${" not in node.value:
+        section = _canonical(path)[0] if len(path) == 1 and "${" not in node.value else None
+        if section in IN_OWN_FILES and node.value.lower().endswith((".yaml", ".yml", ".json")):
+            return replace(node, value={"_file_": node})
+        if section in ("model", "data"):
             return replace(node, value={"class_path": node})
-        return replace(node, value=_REFERENCE.sub(lambda match: _absolute_reference(match, path), node.value))
+        text = _HYDRA_RESOLVER.sub(r"\1.", node.value)
+        return replace(node, value=_REFERENCE.sub(lambda match: _absolute_reference(match, path), text))
     children: dict[Any, Node] = {}
     for key, child in node.children.items():
         child = normalise(child, (*path, key))
+        if str(key).lower() == "_target_":
+            child = replace(child, is_target=True)
         if str(key).lower() not in _WRAPPERS:
             entries = {_canonical((*path, key))[-1]: child}
         elif isinstance(child.value, dict | None):
             entries = child.children
         else:
-            raise child.error("expected `name: value` lines below it.", _dotted((*path, key)))
+            report(child.error("expected `name: value` lines below it.", _dotted((*path, key))))
+            continue
         for name, entry in entries.items():
             if name in children:
-                raise entry.error(f"the key {name!r} is given twice, first at {children[name].origin}. Keep one.")
+                report(entry.error(f"the key {name!r} is given twice, first at {children[name].origin}. Keep one."))
             children[name] = entry
     return node.with_children(children)
 
 
 def merge(old: Node | None, new: Node) -> Node:
-    """Mappings merge key by key, and anything else replaces. An empty section changes nothing."""
-    if old is None or not isinstance(old.value, dict):
-        return new
+    """Mappings merge key by key, `key+` adds to a list, and anything else replaces. An empty section changes nothing."""
     if not isinstance(new.value, dict):
-        return old if new.is_blank else new
+        return old if old and isinstance(old.value, dict) and new.is_blank else new
+    if old and new.value and "class_path" not in new.value:
+        old = as_class(old)
+    if old is None or not isinstance(old.value, dict):
+        old = replace(new, value={})
     children = dict(old.value)
     classes = {repr(node.value["class_path"].value) for node in (old, new) if "class_path" in node.value}
     if len(classes) == 2:
         children = {key: replace(child, inherited=True) for key, child in children.items()}
     for key, child in new.value.items():
-        # A key moves to the end, so that of `lr` and `LR` the later one wins.
-        children[key] = merge(children.pop(key, None), child)
+        name = key[:-1] if isinstance(key, str) and key.endswith("+") else None
+        if name and (name in children or name in _LISTS):
+            children[name] = replace(child, value=[*as_list(children.pop(name, None)), *as_list(child)])
+        else:
+            # A key moves to the end, so that of `lr` and `LR` the later one wins.
+            children[key] = merge(children.pop(key, None), child)
     return Node(children, new.origin if "class_path" in new.value else old.origin)
+
+
+def as_class(node: Node) -> Node:
+    """A class's bare name as a mapping that can take its arguments."""
+    is_name = isinstance(node.value, str) and _CLASS_NAME.fullmatch(node.value)
+    return replace(node, value={"class_path": node}, text=None) if is_name else node
+
+
+def as_list(node: Node | None) -> list[Node]:
+    if node is None or node.value is None or node.value is False:
+        return []
+    return node.value if isinstance(node.value, list) else [node]
 
 
 def apply_override(tree: Node, override: str) -> Node:
     key, _, text = override.partition("=")
-    path = _split(key.strip().lstrip("+"))
+    path = _split(key.strip().lstrip("+~"))
     if not 0 < len(path) <= MAX_DEPTH:
         raise MisconfigurationException(f"{COMMAND_LINE}: {override[:80]!r} is not like trainer.max_epochs=3.")
+    if key.startswith("~"):
+        return _without(tree, _canonical(path), key)
     value = Node(read_scalar(text), COMMAND_LINE, text)
     # Only a list, a mapping or a quoted word is YAML: a bare `#`, `*` or `: ` is text.
     if re.fullmatch(r"""\[.*|\{\s*\}|\{[^{}]*: .*|".*"|'.*'""", text, re.DOTALL):
         value = parse_yaml(text, f"{COMMAND_LINE}: {key}", numbered=False)
         value = _from_command_line(value)
     value = normalise(value, path)
+    old = _find(tree, _canonical(path))
+    names_class = isinstance(override, Flag) or path in [("optimizer",), ("lr_scheduler",)]
+    if names_class and old and isinstance(old.value, dict):
+        value = as_class(value)  # The new class keeps the arguments.
     return _assign(tree, _canonical(path), value, key)
 
 
-def referenced_sections(node: Node) -> set[Any]:
-    """The top-level keys that interpolations name."""
-    own = {path[0] for path in _references(node)}
-    return own.union(*(referenced_sections(child) for child in node.children.values()))
+def references(node: Node) -> set[KeyPath]:
+    """The keys that interpolations name."""
+    return set(_references(node)).union(*(references(child) for child in node.children.values()))
 
 
-def interpolate(tree: Node) -> Node:
+def interpolate(tree: Node, keys: Collection[Any]) -> Node:
+    """The sections `keys` of `tree`, resolved. A value that cannot be is reported, and marked as failed."""
     from omegaconf import OmegaConf
 
     _expanded_size(tree, tree, {}, 0)
     expansion = Expansion()
-    try:
-        with expansion.counting():
-            resolved = OmegaConf.to_container(OmegaConf.create(tree.plain()), resolve=True, throw_on_missing=True)
-    except Exception as error:  # A resolver may raise anything.
-        key = str(getattr(error, "full_key", None) or "")
-        node = _find(tree, _split(key)) or tree
-        expansion.size.check(node.origin)
-        if node.value == "???":
-            raise node.error(f"this needs a value. Add {key}=VALUE to the command.", key) from None
-        raise node.error(f"cannot resolve {node.plain()!r:.80}: {str(error).splitlines()[0]:.200}", key) from None
+
+    def resolved(node: Node, path: KeyPath) -> Node:
+        if not isinstance(node.value, str) or not ("${" in node.value or node.value == "???"):
+            return node.with_children({key: resolved(child, (*path, key)) for key, child in node.children.items()})
+        try:
+            OmegaConf.create([node.value])
+            value = root
+            for key in path:
+                value = value[key]
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            return _attach(value, node, tree)
+        except Exception as error:  # A resolver may raise anything.
+            expansion.size.check(node.origin)
+            problem = f"cannot resolve {node.value!r:.80}: {str(error).splitlines()[0]:.200}"
+            if node.value == "???":
+                problem = f"this needs a value. Add {_dotted(path)}=VALUE to the command."
+            report(node.error(problem, _dotted(path)))
+            return replace(node, failed=True)
+
+    root: Any = OmegaConf.create(_well_formed(tree))
+    with expansion.counting():
+        result = replace(tree, value={key: resolved(tree.value[key], (key,)) for key in keys})
     expansion.size.check(tree.origin)  # A resolver may have caught the error.
-    result = _attach(resolved, tree, tree)
     result.size.check(tree.origin)
     return result
+
+
+def _well_formed(node: Node) -> Any:
+    """Plain values, with `???` for an interpolation that OmegaConf would refuse the whole tree for."""
+    from omegaconf import OmegaConf
+
+    if isinstance(node.value, str) and "${" in node.value:
+        try:
+            OmegaConf.create([node.value])
+        except Exception:
+            return "???"
+    return node.with_children({key: _well_formed(child) for key, child in node.children.items()}).value
+
+
+def _without(node: Node, path: KeyPath, key: str) -> Node:
+    if path[0] not in node.children:
+        raise MisconfigurationException(f"{COMMAND_LINE}: {key}: the config has no such key to remove.")
+    children = dict(node.children)
+    if len(path) == 1:
+        del children[path[0]]
+    else:
+        children[path[0]] = _without(children[path[0]], path[1:], key)
+    return node.with_children(children)
 
 
 def _from_command_line(node: Node) -> Node:
@@ -111,11 +188,15 @@ def _assign(node: Node | None, path: KeyPath, value: Node, key: str) -> Node:
     if not path:
         return merge(node, value)
     if node is not None and isinstance(node.value, list):
+        if isinstance(path[0], str) and node.value and isinstance(as_class(node.value[-1]).value, dict):
+            path = (len(node.value) - 1, *path)  # As in LightningCLI, an argument goes to the class that was added last.
         if path[0] not in node.children:
             raise value.error(f"{path[0]!r} is no position in this list of {len(node.value)}. They count from 0.", key)
         return node.with_children(node.children | {path[0]: _assign(node.value[path[0]], path[1:], value, key)})
     if len(path) == 1 or node is None or path[0] not in node.children:
-        return merge(node, Node({path[0]: _assign(None, path[1:], value, key)}, COMMAND_LINE))
+        for part in reversed(path):
+            value = Node({part: value}, COMMAND_LINE)
+        return merge(node, value)
     return node.with_children(node.children | {path[0]: _assign(node.value[path[0]], path[1:], value, key)})
 
 

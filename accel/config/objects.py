@@ -1,23 +1,23 @@
-"""The classes that a config names: importing them, building them, and writing them down again."""
+"""The classes that a config names: building them, and writing them down again."""
 
 import functools
 import os
 import re
-import sys
-import traceback
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import Enum
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accel.config.faults import gathering, going_on
 from accel.config.merge import COMMAND_LINE
+from accel.config.names import Reference, describe
 from accel.config.parsing import Node
-from accel.errors import MisconfigurationException, did_you_mean
+from accel.errors import MisconfigurationException
+from accel.hyperparameters import AttributeDict
 
-_OWN_PACKAGES = ("callbacks", "loggers", "strategies", "accelerators", "profilers")
 PATH_ARGUMENT = re.compile(r"(path|dir|directory|folder|root|file)s?$")
 
 
@@ -26,11 +26,10 @@ class PathText(str):
 
 
 @dataclass(frozen=True)
-class Reference:
-    """A class or function that is passed as it is."""
+class Unconverted:
+    """Values that are passed in OmegaConf's container, as Hydra does."""
 
-    name: str
-    target: Any
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -41,43 +40,79 @@ class Call(Reference):
     node: Node
     key: str
     partial: bool = False
+    options: dict[str, Any] | None = None
+    """Hydra's `_convert_` and `_recursive_`, where they matter."""
+    is_implied: bool = False
+    """Whether the class comes from an annotation, and not from the config."""
+    is_sound: bool = True
+    """Whether its arguments passed their checks."""
 
     def build(self, **instead: Any) -> Any:
         arguments = build(self.arguments | instead)
+        if (self.options or {}).get("_convert_") == "none":
+            arguments = {name: _with_attributes(value) for name, value in arguments.items()}
+        positional = arguments.pop("_args_", ())
         if self.partial:
-            return functools.partial(self.target, **arguments)
+            return functools.partial(self.target, *positional, **arguments)
+        return self.call(*positional, **arguments)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the target, and turn its complaint into one that says where in the config the cause is."""
         try:
-            return self.target(**arguments)
+            return self.target(*args, **kwargs)
         except MisconfigurationException as error:
             raise self._blame(str(error)) from error
         except (ValueError, TypeError, OSError, ImportError, AssertionError) as error:
-            raise self._blame(f"{self.name} raised {_describe(error)}") from error
+            raise self._blame(f"{self.name} raised {describe(error)}") from error
+
+    def culprit(self, problem: str) -> str | None:
+        """The argument that an error names, an override for choice."""
+        children = self.node.children
+        named = [word for word in re.findall(r"\w+", problem) if word in children]
+        quoted = [name for name, child in children.items() if problem.startswith(f"{child.value} ")]
+        named.sort(key=lambda name: children[name].origin != COMMAND_LINE)
+        return next(iter([*quoted, *named]), None)
 
     def _blame(self, problem: str) -> MisconfigurationException:
-        """The error at an argument that it names, an override for choice, or else at the class."""
-        words = re.findall(r"\w+", problem)
-        named = [self.node.children[word] for word in words if word in self.node.children]
-        quoted = [child for child in self.node.children.values() if problem.startswith(f"{child.value} ")]
-        named.sort(key=lambda child: child.origin != COMMAND_LINE)
-        return [*quoted, *named, self.node][0].error(problem, self.key)
+        return self.node.children.get(self.culprit(problem), self.node).error(problem, self.key)
 
 
 def build(value: Any) -> Any:
     if isinstance(value, Reference):
         return value.build() if isinstance(value, Call) else value.target
-    if isinstance(value, dict):
-        return {key: build(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set):
-        return type(value)(build(item) for item in value)
-    return str(value) if isinstance(value, PathText) else value
+    if isinstance(value, Unconverted):
+        from omegaconf import OmegaConf
+
+        return OmegaConf.create(write_down(value.value, absolute_paths=False))
+    if not isinstance(value, dict | list | tuple | set):
+        return str(value) if isinstance(value, PathText) else value
+    built = []
+    with gathering():
+        for item in value.values() if isinstance(value, dict) else value:
+            with going_on():
+                built.append(build(item))
+    return dict(zip(value, built, strict=True)) if isinstance(value, dict) else type(value)(built)
+
+
+def _with_attributes(value: Any) -> Any:
+    """Code that was written for Hydra reads a mapping's keys as attributes."""
+    if type(value) is dict:
+        return AttributeDict({key: _with_attributes(item) for key, item in value.items()})
+    return [_with_attributes(item) for item in value] if type(value) is list else value
 
 
 def write_down(value: Any, *, absolute_paths: bool, argument: str = "") -> Any:
     """`value` as plain data that reads back as the same."""
     again = functools.partial(write_down, absolute_paths=absolute_paths, argument=argument)
     if isinstance(value, Call):
-        partial = {"_partial_": True} if value.partial else {}
-        return {"class_path": value.name, **partial, "init_args": again(value.arguments)}
+        if value.is_implied:
+            return again(value.arguments)
+        options = ({"_partial_": True} if value.partial else {}) | (value.options or {})
+        return {"class_path": value.name, **options, "init_args": again(value.arguments)}
+    if isinstance(value, Unconverted):
+        return again(value.value)
+    if isinstance(value, timedelta):
+        return str(value)
     if isinstance(value, Reference | Enum):
         return value.name
     if isinstance(value, dict):
@@ -95,62 +130,3 @@ def write_down(value: Any, *, absolute_paths: bool, argument: str = "") -> Any:
 def _names_a_path(value: Any, argument: str) -> bool:
     looks_like_one = re.search(r"\w/|\w\\|\w\.\w+$", str(value))
     return isinstance(value, Path | PathText) or bool(PATH_ARGUMENT.search(argument) or looks_like_one)
-
-
-def import_object(node: Node, key: str, folders: list[Path]) -> Reference:
-    """What `node` names. Modules are looked for in `folders` first."""
-    name = node.value.strip() if isinstance(node.value, str) else ""
-    parts = re.split("[.:]", name)
-    if not all(part.isidentifier() for part in parts):
-        raise node.error(f"expected a name like my_module.MyClass, not {node.plain()!r:.80}.", key)
-    if len(parts) == 1 or parts[0] in ("lightning", "pytorch_lightning"):
-        own = _own_classes()
-        found = own.get(parts[-1].lower())
-        if len(parts) > 1:
-            raise node.error(f"{name} is Lightning's. Use {found or 'a class built on accel'} instead.", key)
-        if found is None:
-            hint = _near_class(name, [path.rpartition(".")[2] for path in own.values()])
-            raise node.error(f"{name} is not one of accel's classes. Name its module too: my_module.{name}.{hint}", key)
-        name, parts = found, found.split(".")
-    if parts[0] not in ("accel", "torch"):
-        sys.path[:0] = [str(folder) for folder in folders if str(folder) not in sys.path]
-
-    target: Any = None
-    for end, part in enumerate(parts, start=1):
-        module = ".".join(parts[:end])
-        try:
-            target = getattr(target, part) if end > 1 and hasattr(target, part) else import_module(module)
-        except Exception as error:  # A user's module can raise anything.
-            if not (isinstance(error, ModuleNotFoundError) and error.name == module):
-                raise node.error(f"importing {module} raised {_describe(error)}", key) from error
-            if end == 1:
-                places = ", ".join(map(str, folders))
-                raise node.error(
-                    f"cannot import {name}: no module {part!r} is installed or in {places}.", key
-                ) from None
-            where = getattr(target, "__file__", None) or ".".join(parts[: end - 1])
-            raise node.error(
-                f"cannot import {name}: {where} has no {part!r}.{did_you_mean(part, dir(target))}", key
-            ) from None
-    if not callable(target):
-        raise node.error(f"{name} is not a class or a function. Add the class's name.", key)
-    return Reference(".".join(parts), target)
-
-
-def _own_classes() -> dict[str, str]:
-    packages = [import_module(f"accel.{name}") for name in _OWN_PACKAGES]
-    return {name.lower(): f"{package.__name__}.{name}" for package in packages for name in package.__all__}
-
-
-def _near_class(name: str, names: list[str]) -> str:
-    longer = [full for full in names if full.lower().startswith(name.lower())]  # `csv`, `wandb`
-    return did_you_mean(longer[0] if longer else name, names)
-
-
-def _describe(error: Exception) -> str:
-    """An exception in one line, with the place that a traceback would have shown."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if os.path.isfile(frame.filename)]
-    frames = [frame for frame in frames if frame.filename != __file__ and "importlib" not in frame.filename]
-    users = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    place = f" ({users[-1].filename}:{users[-1].lineno})" if users else ""
-    return f"{type(error).__name__}: {error}{place}"

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from accel.config.faults import report
 from accel.errors import MisconfigurationException
 
 MAX_VALUES = 20_000
@@ -39,6 +40,10 @@ class Node:
     """What was typed, unless it stood in quotes. An argument that wants text gets `1.10` or `no` from here."""
     inherited: bool = False
     """Whether this is an argument of a class that a later file replaced."""
+    is_target: bool = False
+    """Whether this is a class that was named in Hydra's way."""
+    failed: bool = False
+    """Whether a fault has been reported for this value, so that it needs no more checks."""
 
     @property
     def is_blank(self) -> bool:
@@ -189,7 +194,7 @@ def _mapping(items: list[Node], in_braces: bool) -> dict[Any, Node]:
             joined = f"{own[last].text},{key.text}"  # In `{devices: 0,1}` YAML takes the 1 for a key.
             own[last] = replace(own[last], value=joined, text=joined)
         elif name in own:
-            raise key.error(f"the key {name!r} is given twice, first at {own[name].origin}. Keep one.")
+            report(key.error(f"the key {name!r} is given twice, first at {own[name].origin}. Keep one."))
         elif key.text == "<<":
             for source in reversed(value.value if isinstance(value.value, list) else [value]):
                 if not isinstance(source.value, dict):
