@@ -3,8 +3,6 @@
 import inspect
 import os
 import re
-import sys
-import types
 import typing
 from collections import abc
 from contextlib import suppress
@@ -193,7 +191,9 @@ def _with_default_class(node: Node, parameter: inspect.Parameter | None) -> Node
         return node
     if parameter and abc.Callable not in map(kind_of, options_of(parameter.annotation)):
         return node
-    return replace(node, value={"class_path": Node(f"{default.__module__}.{default.__qualname__}", node.origin), **node.value})
+    return replace(
+        node, value={"class_path": Node(f"{default.__module__}.{default.__qualname__}", node.origin), **node.value}
+    )
 
 
 def _as_written(node: Node) -> Any:
@@ -202,7 +202,9 @@ def _as_written(node: Node) -> Any:
     if "class_path" not in node.children:
         return plain
     name = plain.pop("class_path")
-    return {"_target_": name, **plain} if node.value["class_path"].is_target else {"class_path": name, "init_args": plain}
+    return (
+        {"_target_": name, **plain} if node.value["class_path"].is_target else {"class_path": name, "init_args": plain}
+    )
 
 
 def _has_plain_mapping(node: Node) -> bool:

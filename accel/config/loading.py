@@ -102,7 +102,9 @@ class Config:
 
             if type(model).configure_optimizers is not Module.configure_optimizers:
                 notice(f"The config's `optimizer` takes the place of {type(model).__name__}.configure_optimizers.")
-            makers = [call and partial(call.call, **build(call.arguments)) for call in (self._optimizer, self._scheduler)]
+            makers = [
+                call and partial(call.call, **build(call.arguments)) for call in (self._optimizer, self._scheduler)
+            ]
             model.configure_optimizers = ConfiguredOptimizers(model, *makers)  # type: ignore[arg-type]
         return model
 
@@ -174,7 +176,13 @@ class Config:
             if isinstance(value, str | int | float) and name in known and name not in _NOT_TRIED
         }
         while True:
-            call = replace(call, target=Trainer, node=replace(call.node, value={name: node for name, node in call.node.children.items() if name in plain}))
+            call = replace(
+                call,
+                target=Trainer,
+                node=replace(
+                    call.node, value={name: node for name, node in call.node.children.items() if name in plain}
+                ),
+            )
             try:
                 call.call(**plain)
                 return

@@ -64,7 +64,7 @@ def normalise(node: Node, path: KeyPath = ()) -> Node:
 
 
 def merge(old: Node | None, new: Node) -> Node:
-    """Mappings merge key by key, `key+` adds to a list, and anything else replaces. An empty section changes nothing."""
+    """Mappings merge key by key, `key+` adds to a list, and anything else replaces. An empty section is no change."""
     if not isinstance(new.value, dict):
         return old if old and isinstance(old.value, dict) and new.is_blank else new
     if old and new.value and "class_path" not in new.value:
@@ -189,7 +189,10 @@ def _assign(node: Node | None, path: KeyPath, value: Node, key: str) -> Node:
         return merge(node, value)
     if node is not None and isinstance(node.value, list):
         if isinstance(path[0], str) and node.value and isinstance(as_class(node.value[-1]).value, dict):
-            path = (len(node.value) - 1, *path)  # As in LightningCLI, an argument goes to the class that was added last.
+            path = (
+                len(node.value) - 1,
+                *path,
+            )  # As in LightningCLI, an argument goes to the class that was added last.
         if path[0] not in node.children:
             raise value.error(f"{path[0]!r} is no position in this list of {len(node.value)}. They count from 0.", key)
         return node.with_children(node.children | {path[0]: _assign(node.value[path[0]], path[1:], value, key)})

@@ -122,7 +122,9 @@ def _with_files(tree: Node, folder: Path) -> Node:
 
 def _fallback(paths: list[Path], layers: list[Node]) -> Path | None:
     """The config to read first, where no file has a model."""
-    named = [(path, layer.value["fallback"]) for path, layer in zip(paths, layers, strict=True) if "fallback" in layer.value]
+    named = [
+        (path, layer.value["fallback"]) for path, layer in zip(paths, layers, strict=True) if "fallback" in layer.value
+    ]
     if not named or any("class_path" in layer.value["model"].children for layer in layers if "model" in layer.value):
         return None
     path, name = named[-1]
