@@ -13,7 +13,10 @@ from accel.compat.switch import PACKAGES, is_on, replace_lightning
 from accel.notices import notice
 
 _CLUSTER = "accel finds the cluster from its launcher's variables"
-_NEEDLESS = {f"{name}Environment": _CLUSTER for name in ("Lightning", "MPI", "SLURM", "TorchElastic")}
+_NEEDLESS = {f"{name}Environment": _CLUSTER for name in ("Lightning", "MPI", "SLURM", "TorchElastic")} | {
+    "TorchCheckpointIO": "accel writes torch's format itself",
+    "AsyncCheckpointIO": "accel writes checkpoints itself, and ModelCheckpoint(background=True) does not wait for that",
+}
 
 
 def is_lightnings(name: str) -> bool:

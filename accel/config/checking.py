@@ -53,6 +53,8 @@ class Checker:
             if set(kinds) <= {*_MAPPINGS, type(None)} and not node.value["class_path"].is_target:
                 return _as_written(node)  # The class builds this one itself.
             return self._object(node, options, key)
+        if key.endswith(".train_time_interval") and _DURATION.fullmatch(str(node.value)):
+            options = [timedelta]  # LightningCLI's form for it. As text, the callback would want DD:HH:MM:SS.
         takes_path = any(kind_of(option) in _PATHS for option in options)
         if isinstance(node.value, str) and (takes_path or PATH_ARGUMENT.search(key)):
             try:

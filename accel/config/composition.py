@@ -39,7 +39,7 @@ def compose(path: Path, defaults: Node, overrides: Sequence[str]) -> tuple[Node,
             with hydra.initialize_config_dir(str(path.absolute().parent), job_name=path.stem, version_base=None):
                 loader = GlobalHydra.instance().config_loader()
                 source = next(type(source) for source in loader.get_sources() if source.scheme() == "file")
-                with patch.object(source, "load_config", lambda source, name: files.load(source, name)):
+                with patch.object(source, "load_config", lambda source, config_path: files.load(source, config_path)):
                     groups = {_group(word) for word in overrides if _is_group(_group(word), loader)}
                     while True:
                         choices = [word for word in overrides if _group(word) in groups]

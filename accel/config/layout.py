@@ -6,27 +6,28 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from accel.config.faults import report
-from accel.config.merge import COMMAND_LINE, SECTIONS, KeyPath
+from accel.config.merge import COMMAND_LINE, IN_OWN_FILES, SECTIONS, KeyPath
 from accel.config.parsing import Node
 from accel.errors import did_you_mean
 from accel.notices import notice
 from accel.trainer.trainer import Trainer
 
 _TEMPLATE_KEYS = ("callbacks", "logger", "seed", "datamodule")
+_OFTEN_TYPED = (*IN_OWN_FILES, "seed_everything", "ckpt_path", "callbacks", "logger")
 _HINTS = {"seed": "Did you mean 'seed_everything'?", "datamodule": "Did you mean 'data'?"}
 _SWITCHES = ("weights_only", "verbose", "return_predictions")
 
 
-def accels_keys(tree: Node, references: set[KeyPath], is_hydras: bool, added: set[Any]) -> list[Any]:
-    """The keys that accel acts on. `added` are those that an override with a `+` has made."""
+def accels_keys(tree: Node, references: set[KeyPath], is_hydras: bool, declared: set[Any]) -> list[Any]:
+    """The keys that accel acts on. `declared` are those from a file, or from an override with a `+`."""
     variables = {path[0] for path in references}
     keys = [key for key in tree.children if _is_accels(key, tree, references, is_hydras)]
     others = [key for key in tree.children if key not in (*keys, *variables, "hydra") and not str(key).startswith("_")]
     own = []
     for key in others:
         node = tree.children[key]
-        absent = [name for name in (*SECTIONS, "callbacks", "logger", "seed") if name not in tree.children]
-        is_typed = node.origin == COMMAND_LINE and key not in added
+        absent = [name for name in _OFTEN_TYPED if name not in tree.children]
+        is_typed = key not in declared
         if is_hydras and not is_typed and not (near := _near_miss(str(key), absent)):
             own.append(str(key))
         else:

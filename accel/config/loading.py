@@ -243,14 +243,16 @@ def _without_needless_plugins(trainer: Node) -> Node:
 
     if not (plugins := trainer.children.get("plugins")):
         return trainer
-    kept = []
-    for plugin in as_list(plugins):
+    kept, remaining = [], as_list(plugins)[::-1]
+    while remaining:
+        plugin = remaining.pop()
         name = str(plugin.children.get("class_path", plugin).value)
         if reason := why_needless(name):
             notice(f"{plugin.origin}: {name} is left out, because {reason}.")
+            remaining += as_list(plugin.children.get("checkpoint_io"))  # What it wraps stays.
         else:
             kept.append(plugin)
-    if len(kept) == len(as_list(plugins)):
+    if kept == as_list(plugins):
         return trainer
     return replace(trainer, value=trainer.value | {"plugins": replace(plugins, value=kept or None)})
 

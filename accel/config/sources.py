@@ -49,7 +49,7 @@ def read_tree(sources: Sequence[str | Path], overrides: Sequence[str], stage: st
     referred |= references(tree)
     is_hydras = "hydra" in tree.value or _has_target(tree)
     added = {word.lstrip("+").partition("=")[0].partition(".")[0] for word in overrides if word.startswith("+")}
-    keys = layout.accels_keys(tree, referred, is_hydras, added)
+    keys = layout.accels_keys(tree, referred, is_hydras, added.union(*(layer.value for layer in layers)))
 
     own = [path for path in reversed(paths) if path not in _shipped().values()]
     roots = [root for path in own if is_hydras for root in hydra_runtime.project_root(path)]

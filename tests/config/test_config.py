@@ -357,6 +357,6 @@ def test_a_damaged_config_is_read_or_refused_and_never_crashes():
         try:
             load("".join(text)).to_yaml()
         except MisconfigurationException as error:
-            assert str(error).startswith("a.yaml")
+            assert all(str(fault).startswith("a.yaml") for fault in getattr(error, "faults", [error]))
             refused += 1
     assert 200 < refused < 300
