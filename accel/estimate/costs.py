@@ -19,6 +19,9 @@ def flops(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result:
         scores = query.shape[:-1].numel() * key.shape[-2]
         # The backward pass computes the scores again, and two gradients for each of the two products.
         return 2 * scores * ((1 + 2 * is_backward) * query.shape[-1] + (1 + is_backward) * value.shape[-1])
+    if name == "_grouped_mm":  # A matrix is divided between the groups, where a stack has one for each.
+        left, right = args[:2]
+        return 2 * left.shape[-2:].numel() * right.shape[-1] * (len(left) if left.dim() == right.dim() == 3 else 1)
     formula = flop_registry.get(op.overloadpacket)
     return formula(*args, **kwargs, out_val=result) if formula else 0
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import textwrap
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -87,5 +88,5 @@ def _failure(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     libraries = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (accel, torch))
     shown = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
-    lines = [*traceback.format_list(shown[-8:]), *traceback.format_exception_only(error)]
-    return f"The config failed on fake tensors.\n{''.join(lines).rstrip()}"
+    reason = textwrap.shorten(f"{type(error).__name__}: {error}", 500)
+    return f"The config failed on fake tensors.\n{''.join(traceback.format_list(shown[-12:]))}{reason}"

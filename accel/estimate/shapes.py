@@ -58,6 +58,10 @@ class Shapes:
         def make(layout: Layout) -> Tensor:
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
 
+        if op._opname == "_grouped_mm" and (dtype := args[0].dtype) != torch.bfloat16:
+            # The real kernel takes other dtypes too, and the fake one does not.
+            narrow = [layout._replace(dtype=torch.bfloat16) for layout in args[:2]]
+            return self._infer(op, (*narrow, *args[2:]), kwargs)._replace(dtype=dtype)
         try:
             with self._mode:
                 return nested(layout_of, op(*nested(make, args, Layout), **dict(nested(make, kwargs, Layout))))
