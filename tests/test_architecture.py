@@ -27,7 +27,18 @@ LAYERS = [
     {"notices": (), "errors": ()},
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-ON_TOP = ("compat", "pytorch", "migration", "simulation", "operators", "export", "estimate", "weights", "testing", "demos")
+ON_TOP = (
+    "compat",
+    "pytorch",
+    "migration",
+    "simulation",
+    "operators",
+    "export",
+    "estimate",
+    "weights",
+    "testing",
+    "demos",
+)
 # These stand in for the insides of torch and of vendors' libraries, or adapt to them.
 KNOWS_INSIDES = (
     "internals.py",

@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from accel.errors import MisconfigurationException
 from accel.estimate import costs
 from accel.estimate.shapes import Layout, NeedsValues, Shapes, found_in, layout_of, nested
 from accel.estimate.storage import GRADIENTS, WEIGHTS, Ledger, fake_tensor, forget_values, is_fake
@@ -64,7 +65,10 @@ class FakingMode(TorchDispatchMode):
         if "c10d" in op.namespace:
             result = self._collective(op, args, kwargs, is_real)
         elif "sparse" in op._opname or any(tensor.layout != torch.strided for tensor in tensors):
-            result = op(*args, **kwargs)  # Fake tensors can be read, as zeros.
+            raise MisconfigurationException(
+                f"The step has a sparse tensor ({op._opname}), whose size depends on its values. Estimate the dense "
+                "form, such as nn.Embedding(sparse=False)."
+            )
         else:
             result = self._compute(op, args, kwargs, tensors, is_real)
             self.flops += costs.flops(op, args, kwargs, result)

@@ -166,7 +166,7 @@ class _Meter(Callback):
             [weights, [each.grad for each in weights], [list(each.state.values()) for each in trainer.optimizers]]
         )
         local = (getattr(tensor, "_local_tensor", tensor) for tensor in kept)
-        on_device = (each for each in local if each.device.type == self._ledger.device_type and not each.is_sparse)
+        on_device = (each for each in local if each.device.type == self._ledger.device_type)
         self.outcome.resident = sum(each.nbytes for each in on_device)
         if pl_module.automatic_optimization:  # Else a forward pass may follow in this batch.
             self._ledger.default_part = OPTIMIZER

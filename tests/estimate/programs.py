@@ -45,6 +45,12 @@ class Empty(Stack):
             super().build()
 
 
+class Loads(Empty):
+    def configure_model(self):
+        super().configure_model()
+        accel.weights.load(self, "not/downloaded/yet.safetensors")
+
+
 class Validates(Stack):
     def validation_step(self, batch):
         self.log("val_loss", self.training_step(batch))
@@ -92,6 +98,8 @@ class Reads(Stack):
             return hidden[batch[0] > 50].mean()  # batch
         if self.how == "log":
             self.log("twice", 2 * loss.item())  # log
+        if self.how == "sparse":
+            return F.embedding(batch[0], self.table.weight, sparse=True).sum()
         if self.how == "crash":
             return hidden @ hidden  # crash
         return loss

@@ -42,8 +42,19 @@ def test_a_model_far_larger_than_this_machine_is_sized_and_nothing_is_written():
     assert [path.name for path in Path().iterdir()] == ["run.yaml"]
 
 
+def test_weights_are_not_read():
+    assert report(on_cpu("Loads"))["weights_bytes"] == 4 * (BLOCK_WEIGHTS + 100 * WIDTH)
+
+
+@pytest.mark.slow
+def test_a_trial_in_a_spawned_process_gives_the_same(monkeypatch):
+    forked = report(on_cpu())
+    monkeypatch.setattr("accel.estimate.process._forks", lambda: False)
+    assert report(on_cpu()) == forked
+
+
 def test_the_printed_overrides_can_be_pasted():
-    tree = on_cpu("Convolves", data={"length": 64}) | {"model": f"{programs.__name__}.Convolves"}
+    tree = on_cpu("Convolves", data={"length": 64}, limit_val_batches=0) | {"model": f"{programs.__name__}.Convolves"}
     status, out, _ = estimate(tree, "--memory", "2.5MiB")
     pasted = shlex.split(out.split("Add:\n")[1].splitlines()[0])
     assert (status, pasted) == (1, ["data.batch_size=2", "trainer.accumulate_grad_batches=4"])
@@ -69,6 +80,12 @@ def test_a_bad_size_is_refused(size):
     status, _, err = estimate(on_cpu(), f"--memory={size}")
     assert status == 2
     assert "such as 40GiB" in err
+
+
+def test_sparse_gradients_are_refused():
+    status, _, err = estimate(on_cpu("Reads", {"how": "sparse"}))
+    assert status == 2
+    assert "sparse=False" in err
 
 
 def test_a_bad_config_is_refused():
