@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ FORMAT_VERSION = 2
 VERSION_KEY = "accel_format_version"
 NOTES_KEY = "accel_types"
 
+_OWN_NAME = re.compile(r"(last|interrupted|meta|epoch=\d+.*|.*step=\d+.*)(-v\d+)?\.ckpt")
 _ZIP_MAGIC = b"PK\x03\x04"
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a"
 _WAY_OUT = "Copy it again, or use an earlier one."
@@ -216,6 +218,8 @@ def _check_container(path: Path) -> bool:
         if not any(magic) and magic:  # After a power cut, a file can be all zeros.
             raise _Damaged(f"{path} is damaged: it begins with zeros. {_WAY_OUT}") from None
         if not _ZIP_MAGIC.startswith(magic):
+            if _OWN_NAME.fullmatch(path.name) or _has_zip_members(path):
+                raise _Damaged(f"{path} is damaged: it does not begin as torch's files do. {_WAY_OUT}") from None
             raise _Foreign(f"{path} is a foreign file, not a checkpoint: torch did not save it.") from None
         raise _Damaged(f"{path} is truncated: it ends after {path.stat().st_size:,} bytes. {_WAY_OUT}") from None
     with zipped:
@@ -228,6 +232,11 @@ def _check_container(path: Path) -> bool:
         except Exception as error:  # Damaged headers fail in many ways inside zipfile.
             raise _Damaged(f"{path} is damaged ({error!s:.100}). {_WAY_OUT}") from error
     return True
+
+
+def _has_zip_members(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return any(b"/data/" in block and _ZIP_MAGIC in block for block in iter(lambda: file.read(2**20), b""))
 
 
 def _torch_load(path: Path, weights_only: bool, is_zip: bool, mmap: bool) -> Any:

@@ -1,6 +1,7 @@
 """Automatic optimization: the Trainer runs the backward pass and the optimizer around the user's `training_step`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -32,7 +33,10 @@ class AutomaticOptimization(Optimization):
             overrides(run.module, name, Module)
             for name in ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
         )
+        if self.step.before_update and run.strategy.world_size > 1 and not run.strategy.sharded:
+            self.step.before_update = [partial(self._call_sharing_gradients, self.step.before_update)]
         self.step.before_update.append(self._clip)
+        self.window.weighs_gradients = bool(run.hooks.of_users("on_before_backward", "backward"))
         self._batches: list[tuple[Any, int, Round]] = []
         """The window's batches, kept only for an optimizer that may evaluate them again."""
         self._weighted_loss: Any = 0.0
@@ -153,6 +157,14 @@ class AutomaticOptimization(Optimization):
             self.module.optimizer_zero_grad(self.progress.epoch, batch_idx, optimizer)
         else:
             zero_grad(optimizer)
+
+    def _call_sharing_gradients(self, hooks: list[Callable[[Optimizer], None]], optimizer: Optimizer) -> None:
+        local = self.step.local
+        obstacle, local.obstacle = local.obstacle, None  # The gradients have been unscaled.
+        with self.taking_own_gradients(self.window.weight):
+            for hook in hooks:
+                hook(optimizer)
+        local.obstacle = obstacle
 
     def _clip(self, optimizer: Optimizer) -> None:
         value, algorithm = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm

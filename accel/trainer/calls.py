@@ -81,15 +81,13 @@ class Hooks:
 
     def mention(self, words: set[str], *names: str) -> bool:
         """Whether any of these words stands in the code of the user's hooks, or in a function that they name."""
-        for hook in self.of_users(*names):
-            queue, owner = [hook], getattr(hook, "__self__", None)
-            for function in queue:
-                function = inspect.unwrap(function)
-                if not hasattr(function, "__code__") or words & (used := set(_words(function.__code__))):
-                    return True
-                known = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
-                found = (inspect.getattr_static(owner, word, known.get(word)) for word in used)
-                queue += [each for each in found if _is_users_function(each) and each not in queue]
+        queue = [(hook, getattr(hook, "__self__", None)) for hook in self.of_users(*names)]
+        for function, owner in queue:
+            function = inspect.unwrap(function)
+            if not hasattr(function, "__code__") or words & (used := set(_words(function.__code__))):
+                return True
+            for pair in _functions_named(used, function, owner):
+                queue += [] if any(pair[0] is seen for seen, _ in queue) else [pair]
         return False
 
     def call(self, name: str, *args: Any) -> None:
@@ -121,6 +119,17 @@ def _words(code: CodeType) -> Iterator[str]:
             yield from _words(constant)
         else:  # The names of keyword arguments are tuples of strings.
             yield from (each for each in (constant if isinstance(constant, tuple) else [constant]) if type(each) is str)
+
+
+def _functions_named(words: set[str], function: Any, owner: Any) -> Iterator[tuple[Any, Any]]:
+    """The user's functions among these words, each with its `self`: also the methods of an object that one names."""
+    known = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+    for value in (inspect.getattr_static(owner, word, known.get(word)) for word in words):
+        if _is_users_function(value):
+            yield value, owner
+        elif value is not None:
+            methods = (inspect.getattr_static(value, word, None) for word in (*words, "__call__"))
+            yield from ((method, value) for method in methods if _is_users_function(method))
 
 
 def _is_users_function(value: Any) -> bool:

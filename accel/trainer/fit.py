@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -24,8 +25,8 @@ from accel.trainer.manual import ManualOptimization
 from accel.trainer.optimization import Optimization
 from accel.trainer.restoring import Saved
 from accel.trainer.resuming import Resuming
-from accel.trainer.rollback import ScoredWeights
 from accel.trainer.schedulers import Schedulers
+from accel.trainer.scored import ScoredWeights
 from accel.trainer.steps import keeping_buffers, padding, timed_batches
 
 if TYPE_CHECKING:
@@ -163,7 +164,7 @@ class FitLoop:
             data.close("val")
         (stream,) = data.streams("train")
         self.metrics.enter_hooks(self.metrics.of_training_hooks)
-        with data.drawing_alike():
+        with self.resuming.before_hooks("on_train_epoch_start"), data.drawing_alike():
             self.hooks.call("on_train_epoch_start")
         stream.begin(epoch)
         stream.measure()
@@ -176,6 +177,8 @@ class FitLoop:
         before = [fitted(hook, 2) for hook in hooks.of_callbacks("on_train_batch_start")]
         gates = [fitted(hook, 2) for hook in hooks.of_module("on_train_batch_start")]
         after = [fitted(hook, 3) for hook in hooks.get("on_train_batch_end")]
+        if hooks.mention({"save_checkpoint"}, "on_train_batch_end"):  # Its file must hold what the later hooks do.
+            after = [partial(hooks.call_savers, after)]
         savers = hooks.only("on_train_batch_end", Checkpoint)
         exchanges_flags = self.flags.need_own_exchange()
 
@@ -302,10 +305,11 @@ class FitLoop:
                 self._validate()
                 self._save_after_validation()
         metrics.enter_hooks(metrics.of_training_hooks)
-        metrics.publish_epoch(metrics.of_training_batches)
-        with run.data.drawing_alike():
-            self.hooks.call("on_train_epoch_end")
-        self.strategy.check_weights(run.module)
+        with self.resuming.before_hooks("on_train_epoch_end"):
+            metrics.publish_epoch(metrics.of_training_batches)
+            with run.data.drawing_alike():
+                self.hooks.call("on_train_epoch_end")
+        self.optimization.step.check_weights([run.module])
         metrics.publish_epoch(metrics.of_training_hooks)
         close(metrics.of_training_batches)
         close(metrics.of_training_hooks)
@@ -344,7 +348,7 @@ class FitLoop:
         run = self.run
         # What the user's hooks set up for validation, such as averaged weights, only their closing hooks undo.
         may_break_off = not self.hooks.of_users(*_VALIDATION_START_HOOKS)
-        with self.resuming.validating():
+        with self.resuming.before_hooks(*_VALIDATION_HOOKS), self.resuming.validating():
             if not self.window.batches:
                 run.module.on_validation_model_zero_grad()
             self.trainer.state.stage = "validate"

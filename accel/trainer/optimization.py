@@ -43,7 +43,9 @@ class Optimization(ABC):
         """Called again when a hook has replaced one."""
         self.trainer.optimizers = list(map(unwrapped, self.trainer.optimizers))
         self.step.set_optimizers(self.trainer.optimizers)
-        self.step.modules = [] if self.trainer.optimizers else [self.module]
+        # Under manual optimization the user may update by hand what no optimizer holds.
+        self.step.modules = [] if self.trainer.optimizers and self.module.automatic_optimization else [self.module]
+        self.step.share_outside_parameters([self.module])
         toggle = self.module.toggled_optimizer
         self.wrapped: list[Any] = [WrappedOptimizer(each, self.update, toggle) for each in self.trainer.optimizers]
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel.callbacks import Callback, EarlyStopping
 from accel.engine.accumulation import Window
+from accel.notices import notice
 from accel.strategies.base import parameters_of
 from accel.trainer import saving
 from accel.trainer.calls import overrides
@@ -36,6 +37,8 @@ class Resuming:
         own = saved.own(run.strategy.communicator.topology.replica) if saved else {}
         self.changes = HookChanges(run, own, saved.callbacks if saved else {})
         self.point: ResumePoint | None = None
+        self._saves_inside: dict[tuple[str, ...], bool] = {}
+        self._unguarded: tuple[str, ...] = ()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of a checkpoint. All ranks call this together."""
@@ -71,6 +74,27 @@ class Resuming:
         run.engine.generators.load_state_dict(own["rng"])
         if rank >= len(saved.ranks):
             run.engine.generators.branch_off()
+
+    @contextmanager
+    def before_hooks(self, *names: str) -> Iterator[None]:
+        """A run that is saved from inside these hooks calls them again, so its file has the state from before them."""
+        run, outer = self._run, self.point
+        if names not in self._saves_inside:
+            self._saves_inside[names] = run.hooks.mention({"save_checkpoint"}, *names)
+        if outer is None and self._saves_inside[names]:
+            self.point = ResumePoint(self.state_dict(), saving.rollback_of_hooks(run, list(names), always=True)[0])
+        self._unguarded = names if self.point is None and run.hooks.of_users(*names) else ()
+        yield
+        self.point, self._unguarded = outer, ()
+
+    def note_saving(self) -> None:
+        """A hook may save through code that could not be looked into. From its second time on, that is known."""
+        if self._unguarded:
+            self._saves_inside[self._unguarded] = True
+            notice(
+                "This checkpoint is saved from inside a hook that a resumed run calls again, so what that hook had "
+                "changed by then would be changed twice. Later ones are not affected."
+            )
 
     @contextmanager
     def validating(self) -> Iterator[None]:

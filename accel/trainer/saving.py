@@ -16,12 +16,15 @@ from accel.notices import warn
 from accel.trainer.calls import overrides
 from accel.trainer.module import Module
 from accel.trainer.rollback import Patch, Rollback
+from accel.trainer.scored import SCORED_KEY
 from accel.trainer.snapshots import Path
 
 if TYPE_CHECKING:
     from accel.trainer.run_state import RunState
 
 SCALER_KEY = "MixedPrecision"
+SHARDED_SHAPES_KEY = "accel_sharded_shapes"
+"""For each callback, the shapes of the tensors in its state that were sharded like a weight."""
 _LIGHTNING_LAYOUT = "2.6.0"
 """The release whose main keys these are. Lightning's `load_from_checkpoint` needs one named."""
 _MOST_BYTES_COPIED_IN_CASE = 2**28
@@ -42,6 +45,8 @@ def save(
     scored = _averaged_weights(run, checkpoint["state_dict"])
     scored |= loop.scored.replacements({**checkpoint["state_dict"], **scored}) if loop else {}
     point = loop.resuming.point if loop and not weights_only else None
+    if loop and not weights_only:
+        loop.resuming.note_saving()
     patch = point.rollback.patch(checkpoint) if point and point.rollback else []
     if point and point.lacks_weights:
         warn(
@@ -62,6 +67,7 @@ def save(
     for name, tensor in scored.items():
         if name in checkpoint.get("state_dict", ()) and checkpoint["state_dict"][name] is live[name]:  # No hook's own.
             checkpoint["state_dict"][name] = tensor
+            checkpoint.setdefault(SCORED_KEY, []).append(name)
             patch.insert(0, (("state_dict", name), live[name]))
     if patch and "accel" in checkpoint:
         checkpoint["accel"]["patch"] = patch
@@ -127,9 +133,10 @@ def _gather_shards(run: "RunState", checkpoint: dict[str, Any]) -> None:
         if key in checkpoint:
             checkpoint[key] = run.engine.ready_to_write(checkpoint[key])
     states = checkpoint.get("callbacks", {}) if run.strategy.sharded else {}
-    states.update(
-        {key: run.engine.ready_to_write(own) for key, own in states.items() if any(map(is_sharded, leaves(own)))}
-    )
+    for key, own in states.items():
+        if shapes := {tuple(leaf.shape) for leaf in leaves(own) if is_sharded(leaf)}:
+            states[key] = run.engine.ready_to_write(own)
+            checkpoint.setdefault(SHARDED_SHAPES_KEY, {})[key] = sorted(shapes)
 
 
 def _call_hooks(run: "RunState", checkpoint: dict[str, Any], weights_only: bool) -> None:
@@ -147,7 +154,7 @@ def _callback_entries(callbacks: list[Callback]) -> dict[Path, Any]:
     return {("callbacks", each.state_key): each.state_dict() for each in stateful if not isinstance(each, Checkpoint)}
 
 
-def rollback_of_hooks(run: "RunState", hook_names: list[str]) -> tuple[Rollback, bool]:
+def rollback_of_hooks(run: "RunState", hook_names: list[str], always: bool = False) -> tuple[Rollback, bool]:
     """A copy of all that these hooks could change, and whether the weights were too large to be part of it."""
     entries, hooks = _callback_entries(run.trainer.callbacks), run.hooks.of_users(*hook_names)
     if not hooks:
@@ -156,7 +163,7 @@ def rollback_of_hooks(run: "RunState", hook_names: list[str]) -> tuple[Rollback,
     kept = {"lr_schedulers", type(run.trainer.datamodule).__qualname__}
     # Without a checkpoint callback the run may never be saved, and a large model may not fit the host.
     too_large = sum(each.nbytes for each in run.module.parameters()) > _MOST_BYTES_COPIED_IN_CASE
-    if lacks_weights := too_large and not run.trainer.checkpoint_callbacks:
+    if lacks_weights := too_large and not always and not run.trainer.checkpoint_callbacks:
         states = enumerate(checkpoint["optimizer_states"])
         entries |= {("optimizer_states", index, "param_groups"): state.get("param_groups") for index, state in states}
     else:

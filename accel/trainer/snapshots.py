@@ -51,7 +51,12 @@ def is_copyable(value: Any) -> bool:
 def snapshot(value: Any) -> Any:
     if isinstance(value, Tensor):
         return TensorCopy(value) if is_copyable(value) else value
-    return _rebuilt(value, snapshot) if isinstance(value, (dict, list)) else copy.deepcopy(value)
+    if isinstance(value, (dict, list)):
+        return _rebuilt(value, snapshot)
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError):  # A lock or a tensor with a graph, which no checkpoint brings back either.
+        return value
 
 
 def restored(value: Any) -> Any:
