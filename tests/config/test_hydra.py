@@ -140,7 +140,10 @@ def test_a_defaults_list_without_hydra_names_the_extra(write, monkeypatch, capsy
     "launcher", [(), ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")]
 )
 def test_ranks_agree_on_the_output_folder(groups, write, launcher):
-    marks = "\n    def setup(self, stage):\n        open(f'{self.trainer.default_root_dir}.{self.trainer.global_rank}', 'w')\n"
+    marks = """
+    def setup(self, stage):
+        open(f"{self.trainer.default_root_dir}.{self.trainer.global_rank}", "w").close()
+"""
     write({"repo/project.py": Path(project.__file__).read_text() + marks})
     in_new_process("fit", TRAIN, "trainer.devices=2", "hydra.run.dir=at${now:%f}", launcher=launcher)
     first, second = sorted(Path().glob("at*.?"))

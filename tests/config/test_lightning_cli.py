@@ -51,11 +51,8 @@ def test_a_top_level_optimizer_and_scheduler_train_as_a_plain_loop(write, capsys
 
 
 def test_an_optimizer_that_the_model_refers_to_is_the_models(write):
-    write(
-        {
-            "a.yaml": "optimizer: {class_path: Adam, lr: 0.5}\nmodel: {class_path: project.Model, optimizer: '${optimizer}'}"
-        }
-    )
+    refers = "model: {class_path: project.Model, optimizer: '${optimizer}'}"
+    write({"a.yaml": "optimizer: {class_path: Adam, lr: 0.5}\n" + refers})
     model = load_config(["a.yaml"]).build_model()
     assert "configure_optimizers" not in vars(model)
     assert model.configure_optimizers().defaults["lr"] == 0.5
