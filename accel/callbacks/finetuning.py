@@ -1,13 +1,13 @@
 """Freezing layers before training, and releasing them on a schedule."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from accel.callbacks.base import Callback
-from accel.checkpoint.weights import plain_name, plain_parameters
+from accel.checkpoint.weights import plain_name
 from accel.errors import MisconfigurationException
 from accel.notices import notice, warn
 from accel.strategies.base import parameters_of
@@ -23,6 +23,8 @@ _STATISTICS_KEY = "accel_tracks_running_stats"
 
 class BaseFinetuning(Callback):
     """Override `freeze_before_training` and `finetune_function`. Give the optimizer only the unfrozen parameters."""
+
+    _in_lightnings_groups: Collection[str] = ()
 
     def freeze_before_training(self, pl_module: "Module") -> None:
         """Called before `configure_optimizers`."""
@@ -107,7 +109,17 @@ class BaseFinetuning(Callback):
             layer.track_running_stats = checkpoint.get(_STATISTICS_KEY, {}).get(name, layer.track_running_stats)
         state = checkpoint.get("callbacks", {}).get(self.state_key, {})
         if trainer.state.fn == "fit" and (by_optimizer := state.get("internal_optimizer_metadata")):
-            _take_lightnings_groups(pl_module, checkpoint, by_optimizer)
+            names = [[group["params"] for group in by_optimizer[index]] for index in sorted(by_optimizer)]
+            checkpoint["optimizer_parameter_names"] = names
+            self._in_lightnings_groups = {name for groups in names for group in groups for name in group}
+
+    def on_fit_start(self, trainer: "Trainer", pl_module: "Module") -> None:
+        """A file of Lightning's does not say what was unfrozen, but those layers had joined an optimizer."""
+        names, self._in_lightnings_groups = self._in_lightnings_groups, ()
+        held = set(map(id, parameters_of(*trainer.optimizers)))
+        for name, parameter in pl_module.named_parameters():
+            if name in names and id(parameter) not in held:
+                _set_trainable(pl_module.get_submodule(name.rpartition(".")[0]), True)
 
 
 class BackboneFinetuning(BaseFinetuning):
@@ -185,15 +197,3 @@ def _set_trainable(layer: nn.Module, trainable: bool) -> None:
 
 def _batch_norms(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((plain_name(name), layer) for name, layer in module.named_modules() if isinstance(layer, _BATCH_NORM))
-
-
-def _take_lightnings_groups(module: nn.Module, checkpoint: dict[str, Any], by_optimizer: dict[int, Any]) -> None:
-    """Its file names each group's parameters. Those with a state, or for plain SGD in a later group, were trained."""
-    names = [[group["params"] for group in by_optimizer[index]] for index in sorted(by_optimizer)]
-    checkpoint["optimizer_parameter_names"] = names
-    parameters = plain_parameters(module)
-    for groups, saved in zip(names, checkpoint["optimizer_states"], strict=True):
-        for position, (group, numbered) in enumerate(zip(groups, saved["param_groups"], strict=True)):
-            for name, number in zip(group, numbered["params"], strict=True):
-                if name in parameters and (number in saved["state"] or (position and not saved["state"])):
-                    _set_trainable(module.get_submodule(name.rpartition(".")[0]), True)

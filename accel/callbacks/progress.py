@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, plain lines anywhere else."""
+"""Progress on stderr: a live bar on a terminal or in a notebook, plain lines anywhere else."""
 
 import math
 import sys
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks.base import Callback
+from accel.callbacks.notebook import NotebookBars
 from accel.errors import MisconfigurationException
 from accel.notices import printable, safe_print
 
@@ -102,7 +103,7 @@ class RichProgressBar(ProgressBar):
         self._redraw_seconds = 1 / min(refresh_rate if refresh_rate > 0 else 1, _MOST_REDRAWS_A_SECOND)
         self._leave = leave
         self._console_kwargs = console_kwargs or {}
-        self._bars: LiveBars | None = None
+        self._bars: LiveBars | NotebookBars | None = None
         self._train: Task | None = None
         self._evaluation: Task | None = None
         self._epoch_started = 0.0
@@ -145,8 +146,8 @@ class RichProgressBar(ProgressBar):
             self._train.ended = time.monotonic()
 
     def on_train_end(self, trainer: "Trainer", pl_module: "Module") -> None:
-        self._report_epoch(trainer, pl_module, keep=True)
-        self._close()
+        self._report_epoch(trainer, pl_module, keep=False)
+        self._close(kept=self._train)
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         if trainer.sanity_checking:
@@ -174,9 +175,7 @@ class RichProgressBar(ProgressBar):
             if self._is_enabled:
                 self._train.metrics = self._read_metrics(trainer, pl_module)
             return
-        self._close()
-        if task and self._is_enabled and trainer.state.fn != "fit":
-            _write(str(task))
+        self._close(kept=task if trainer.state.fn != "fit" else None)
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end
     on_validation_end = on_test_end = on_predict_end = _on_evaluation_end
@@ -214,6 +213,8 @@ class RichProgressBar(ProgressBar):
     def _open(self) -> None:
         if not self._is_enabled:
             return
+        if self._bars is None and not self._console_kwargs:
+            self._bars, self._next_draw = NotebookBars.start(), 0.0
         if self._bars is None and (sys.stderr.isatty() or self._console_kwargs):
             from accel.callbacks.terminal import LiveBars
 
@@ -231,9 +232,15 @@ class RichProgressBar(ProgressBar):
             _write(str(tasks[-1]))
         self._next_draw = time.monotonic() + (self._redraw_seconds if self._bars else _SECONDS_BETWEEN_LINES)
 
-    def _close(self) -> None:
-        if self._bars:
-            self._bars.stop()
+    def _close(self, kept: Task | None = None) -> None:
+        kept = kept if self._is_enabled else None
+        if isinstance(self._bars, NotebookBars):
+            self._bars.stop(kept)
+        else:
+            if self._bars:
+                self._bars.stop()
+            if kept:
+                _write(str(kept))
         self._bars = self._train = self._evaluation = None
         self._next_draw = self._next_reading = math.inf
 

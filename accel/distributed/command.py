@@ -34,7 +34,7 @@ def _unrepeatable_place() -> str | None:
         for frame, _ in traceback.walk_stack(frames.get(thread.ident or 0))
     }
     if hasattr(builtins, "__IPYTHON__") or hasattr(sys, "ps1") or sys.flags.interactive or callers & _SHELLS:
-        return "a notebook or an interactive session"
+        return "an interactive session, or from a notebook without a Trainer"
     for package, name in _TEST_RUNNERS.items():
         if package in callers:
             return name
