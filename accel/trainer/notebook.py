@@ -69,7 +69,7 @@ def _write_request(path: Path, state: RunState, arguments: tuple[Any, ...]) -> N
     with path.open("wb") as file:
         pickle.dump((process_settings(), cells), file)
         try:
-            _Pickler(file).dump((state, arguments))
+            _Pickler(file).dump((state, state.data, state.hooks, arguments))
         except (pickle.PickleError, TypeError, AttributeError, RuntimeError, NotImplementedError) as error:
             raise MisconfigurationException(
                 f"From a notebook, the module, the data, the callbacks and the variables that their code names are "
@@ -117,7 +117,9 @@ def _failure(path: Path, status: int) -> BaseException:
     return RuntimeError(f"The run failed: rank 0 {describe_exit(status)}. The ranks' output above has the cause.")
 
 
-def save_weights(state: RunState, path: str | os.PathLike[str], weights_only: bool, trainable_only: bool) -> None:
+def save_weights(
+    state: RunState, path: str | os.PathLike[str], weights_only: bool, trainable_only: bool, storage_options: Any
+) -> None:
     """`save_checkpoint` in the kernel."""
     if not weights_only:
         warn(
@@ -128,4 +130,9 @@ def save_weights(state: RunState, path: str | os.PathLike[str], weights_only: bo
     if trainable_only:
         leave_out_frozen(checkpoint, state.module)
     state.module.on_save_checkpoint(checkpoint)
-    write_checkpoint(checkpoint, path)
+    if (plugin := state.strategy.checkpoint_io) is not None:
+        from accel.compat import checkpoint_io
+
+        checkpoint_io.save(plugin, checkpoint, path, storage_options)
+    else:
+        write_checkpoint(checkpoint, path)

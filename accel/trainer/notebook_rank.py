@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from accel.callbacks import notebook
 from accel.checkpoint.atomic import replacing
+from accel.checkpoint.context import context
 from accel.checkpoint.weights import gathered, load_weights, plain_name, plain_parameters, plain_state_dict
 from accel.distributed.cluster import detect_cluster
 from accel.distributed.supervisor import end_process
@@ -66,13 +67,14 @@ def main(folder: str) -> None:
     with Path(folder, REQUEST).open("rb") as file:
         settings, cells = pickle.load(file)
         linecache.cache.update(cells)
-        state, arguments = pickle.load(file)
+        state, state.data, state.hooks, arguments = pickle.load(file)
     _apply_settings(settings)
     for owner in (state.module, state.trainer.datamodule):
         if owner is not None:
             owner.trainer = state.trainer
     if cluster:
         state.strategy.global_rank, state.strategy.local_rank = cluster.rank, cluster.local_rank
+    context.use(state.strategy)
     try:
         result = run(state, *arguments)
     except SystemExit as error:

@@ -8,6 +8,8 @@ from torch import nn
 
 from accel import internals
 from accel.callbacks import Callback, Checkpoint
+from accel.callbacks.notebook import in_kernel
+from accel.distributed.cluster import detect_cluster
 from accel.engine.core import EngineCore
 from accel.errors import MisconfigurationException, if_lightnings
 from accel.profilers import Profiler
@@ -69,6 +71,11 @@ class RunState:
     @cached_property
     def hooks(self) -> Hooks:
         return Hooks(self.trainer, self.module)
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        """Whether this is a notebook's kernel, which hands its runs to ranks in other processes."""
+        return self.strategy.world_size > 1 and self.strategy.num_nodes == 1 and in_kernel() and not detect_cluster()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the module, the counters and the metrics, but not the loop with its loaders and closures."""

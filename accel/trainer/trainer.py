@@ -264,6 +264,10 @@ class Trainer(TrainerProperties):
         self.run_state.take_connected_module()
         if not self.run_state.has_module:
             raise MisconfigurationException("There is no model to save before fit, validate, test or predict.")
+        if self.run_state.runs_elsewhere:
+            from accel.trainer.notebook import save_weights
+
+            return save_weights(self.run_state, filepath, bool(weights_only), trainable_only, storage_options)
         from accel.trainer.saving import save
 
         save(self.run_state, filepath, bool(weights_only), trainable_only, storage_options)
@@ -277,6 +281,10 @@ class Trainer(TrainerProperties):
         from accel.trainer.run import run  # The loops load with the first run, which keeps the Trainer's import short.
 
         path = self._ckpt_path if ckpt_path is None else ckpt_path
+        if self.run_state.runs_elsewhere:
+            from accel.trainer.notebook import run_in_ranks
+
+            return run_in_ranks(self.run_state, path, weights_only, keep_predictions)
         context.use(self.strategy)
         try:
             return run(self.run_state, path, weights_only, keep_predictions)
