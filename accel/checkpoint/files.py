@@ -70,13 +70,13 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str], *, weights_only: bool | None = True, any_dict: bool = False
+    path: str | os.PathLike[str], *, weights_only: bool | None = True, any_dict: bool = False, mmap: bool = False
 ) -> dict[str, Any]:
     """A checkpoint of accel's or Lightning's, or `any_dict`, on the CPU. Of a sharded folder, all but the shards."""
     from accel.compat.checkpoints import loads_weights_only
 
     weights_only = loads_weights_only(weights_only)
-    checkpoint = _load(local_path(path), weights_only, any_dict=any_dict)
+    checkpoint = _load(local_path(path), weights_only, mmap, any_dict)
     try:
         return decode(checkpoint, checkpoint.pop(NOTES_KEY, {}), weights_only)
     except Exception as error:  # The notes come from the file, and unpickling can raise anything.

@@ -373,7 +373,9 @@ class FitLoop:
             notice(f"Stopped by {name}.")
         else:
             folders = checkpoint_folders(trainer) or [f"{trainer.default_root_dir}/checkpoints"]
-            trainer.save_checkpoint(path := Path(folders[0], "interrupted.ckpt"))
+            wishes = {getattr(saver, "trainable_only", False) for saver in trainer.checkpoint_callbacks}
+            options = {"trainable_only": True} if wishes == {True} else {}  # A subclass may lack the argument.
+            trainer.save_checkpoint(path := Path(folders[0], "interrupted.ckpt"), **options)
             notice(
                 f"Stopped by {name} after step {trainer.global_step}. Saved {path}; ckpt_path='last' goes on from it."
             )
