@@ -177,7 +177,7 @@ def to_checkpoint(owner: HyperparametersMixin, prefix: str) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     if owner.hparams:
         entries = {f"{prefix}hyper_parameters": dict(owner.hparams), f"{prefix}hparams_name": saved.argument}
-    if saved.record:
+    if saved.record and "_instantiator" not in owner.hparams:  # LightningCLI builds its modules again itself.
         first = saved.record["first"].items()
         changed = [name for name, value in owner.hparams.items() if _checksums(describe({name: value})).items() - first]
         # A safe load leaves objects pickled, so only their descriptions can be compared.
@@ -223,6 +223,11 @@ def instantiate(cls: type[T], checkpoint: Mapping[str, Any], prefix: str, overri
     saved = checkpoint.get(f"{prefix}hyper_parameters", {})
     record = checkpoint.get(f"accel_{prefix}constructor", {})
     argument = checkpoint.get(f"{prefix}hparams_name")
+    if "_instantiator" in saved:
+        from accel.compat import adapters, switch
+
+        if switch.is_on():
+            return adapters.build_as_cli(cls, {**saved, **overrides})
     guess = dict(saved)
     if argument and argument != "kwargs" and argument in inspect.signature(cls).parameters:
         guess = {argument: AttributeDict(saved) if isinstance(saved, dict) else saved}

@@ -1,5 +1,6 @@
 """`trainer.fit_loop`: the Trainer's limits and counters, where Lightning keeps them. Nothing is stored here."""
 
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from accel.errors import MisconfigurationException
@@ -68,9 +69,27 @@ class EpochProgress(_View):
     total = current
 
 
+class ValidationLoop(_View):
+    __slots__ = ()
+
+    @property
+    def _data_source(self) -> SimpleNamespace:
+        """GluonTS asks this whether there is validation data."""
+        return SimpleNamespace(is_defined=lambda: self.trainer.run_state.data.has("val"))
+
+    @property
+    def _has_run(self) -> bool:
+        """Lightning's ModelCheckpoint asks this before it calls a missing metric an error."""
+        return any(origin.validation for origin in self.trainer.run_state.metrics.origins.values())
+
+
 class EpochLoop(_View):
     __slots__ = ()
     max_steps, min_steps = _limit("max_steps"), _limit("min_steps")
+
+    @property
+    def val_loop(self) -> ValidationLoop:
+        return ValidationLoop(self.trainer)
 
     @property
     def global_step(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import accel
 from accel.checkpoint.portable import loaded_subclasses
-from accel.compat import paths
+from accel.compat import adapters, originals, paths
 from accel.compat.switch import PACKAGES
 from accel.errors import MisconfigurationException
 
@@ -30,7 +30,10 @@ def put_in(packages: list[str]) -> None:
                 setattr(module, key, pairs[id(value)][1])
     _rebase(pairs)
     for api in _apis(packages):
-        _adapt(api)
+        adapters.adapt(api)
+    for theirs, ours in pairs.values():
+        if isinstance(theirs, type):
+            originals.keep(theirs, ours)
 
 
 def check_unused(packages: list[str]) -> None:
@@ -117,8 +120,3 @@ def _rebase(pairs: Pairs) -> None:
         for cls in type.__subclasses__(base):
             if id(cls) not in pairs and cls.__module__.partition(".")[0] in PACKAGES:
                 cls.__bases__ = tuple(dict.fromkeys(bases.get(each, each) for each in cls.__bases__))
-
-
-def _adapt(api: str) -> None:
-    """Where Lightning's own code has to know of accel's."""
-    import_module(f"{api}.strategies").ParallelStrategy.register(accel.strategies.DDPStrategy)

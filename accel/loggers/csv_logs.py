@@ -12,7 +12,7 @@ from typing import IO, Any
 from accel.checkpoint.atomic import replacing
 from accel.errors import MisconfigurationException
 from accel.loggers.base import Silent, is_rank_zero, plain, prefixed
-from accel.loggers.folder import FolderLogger
+from accel.loggers.folder import FolderLogger, one_folder
 from accel.notices import notice
 
 Row = dict[str, Any]
@@ -25,13 +25,15 @@ class CSVLogger(FolderLogger):
 
     def __init__(
         self,
-        save_dir: str | os.PathLike[str],
+        save_dir: str | os.PathLike[str] | None = None,
         name: str | None = "lightning_logs",
         version: int | str | None = None,
         prefix: str = "",
         flush_logs_every_n_steps: int = 100,
+        *,
+        root_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(save_dir, name, version)
+        super().__init__(one_folder(save_dir, root_dir), name, version)
         if flush_logs_every_n_steps < 1:
             raise MisconfigurationException(f"`flush_logs_every_n_steps` is {flush_logs_every_n_steps}; use 1 or more.")
         self._prefix = prefix

@@ -150,3 +150,10 @@ def _read_hparams(path: Path) -> set[str] | None:
     except (OSError, ValueError, yaml.YAMLError):
         return None
     return _comparable(saved) if isinstance(saved, dict) else None
+
+
+def one_folder(save_dir: Any, root_dir: Any) -> Any:
+    """Fabric's loggers call the first argument `root_dir`."""
+    if (save_dir is None) == (root_dir is None):
+        raise TypeError("A logger needs one folder. Pass `save_dir`, or Fabric's `root_dir`.")
+    return root_dir if save_dir is None else save_dir

@@ -7,7 +7,7 @@ from typing import Any
 
 from accel.errors import check_path
 from accel.loggers.base import Silent, flat, is_rank_zero, prefixed, require, unlogged
-from accel.loggers.folder import FolderLogger
+from accel.loggers.folder import FolderLogger, one_folder
 from accel.notices import warn
 
 
@@ -16,17 +16,19 @@ class TensorBoardLogger(FolderLogger):
 
     def __init__(
         self,
-        save_dir: str | os.PathLike[str],
+        save_dir: str | os.PathLike[str] | None = None,
         name: str | None = "lightning_logs",
         version: int | str | None = None,
         log_graph: bool = False,
         default_hp_metric: bool = True,
         prefix: str = "",
         sub_dir: str | os.PathLike[str] | None = None,
+        *,
+        root_dir: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         require("tensorboard", "TensorBoardLogger")
-        super().__init__(save_dir, name, version)
+        super().__init__(one_folder(save_dir, root_dir), name, version)
         self._logs_graph = log_graph
         self._default_hp_metric = default_hp_metric
         self._prefix = prefix

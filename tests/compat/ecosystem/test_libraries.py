@@ -26,7 +26,9 @@ def runs(tmp_path_factory):
     try:
         for name, folder in folders.items():
             with open(folder / "output", "w") as log:
-                processes.append(subprocess.Popen([sys.executable, *COMMANDS[name]], cwd=folder, stdout=log, stderr=log))
+                processes.append(
+                    subprocess.Popen([sys.executable, *COMMANDS[name]], cwd=folder, stdout=log, stderr=log)
+                )
         for process, folder in zip(processes, folders.values(), strict=True):
             assert process.wait() == 0, (folder / "output").read_text()
     finally:

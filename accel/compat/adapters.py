@@ -1,0 +1,138 @@
+"""The few of Lightning's remaining classes that reach into its loops, made to work with accel's."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import accel
+from accel.checkpoint.hyperparameters import HyperparametersMixin
+from accel.checkpoint.portable import loaded_subclasses
+from accel.errors import MisconfigurationException
+from accel.hyperparameters import AttributeDict
+
+
+def adapt(api: str) -> None:
+    """`api` is one of Lightning's, such as "lightning.pytorch", with accel's classes in it."""
+    import_module(f"{api}.strategies").ParallelStrategy.register(accel.strategies.DDPStrategy)
+    if api.endswith("fabric"):
+        return
+    callbacks = import_module(f"{api}.callbacks")
+    _adapt_weight_averaging(callbacks.StochasticWeightAveraging)
+    for name, method in (("LearningRateFinder", "lr_find"), ("BatchSizeFinder", "scale_batch_size")):
+        _point_to_tuner(getattr(callbacks, name), method)
+    _adapt_summary(import_module(f"{api}.utilities.model_summary").ModelSummary)
+    if given := getattr(import_module(f"{api}.core.mixins.hparams_mixin"), "_given_hyperparameters", None):
+        _save_configs_of_cli(given)
+
+
+def _around(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a method with a function that takes that method first."""
+
+    def replace(outer: Callable[..., Any]) -> None:
+        inner = getattr(cls, name)
+
+        @functools.wraps(inner)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return outer(inner, *args, **kwargs)
+
+        setattr(cls, name, method)
+
+    return replace
+
+
+class _WithoutLoop:
+    """A Trainer whose loop and accumulation can be changed to no effect."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.fit_loop = SimpleNamespace(max_batches=0, max_epochs=trainer.max_epochs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
+
+
+def _adapt_weight_averaging(cls: Any) -> None:
+    """For batch norm it adds an epoch in which it switches backward off. Here that epoch's gradients are dropped."""
+    if cls.__module__.startswith("accel."):
+        return
+
+    def without_loop(hook: Any, callback: Any, trainer: Any, *args: Any) -> None:
+        hook(callback, view := _WithoutLoop(trainer), *args)
+        trainer.max_epochs = view.fit_loop.max_epochs
+
+    def on_before_optimizer_step(callback: Any, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if callback._max_epochs != -1 and trainer.current_epoch == callback.swa_end + 1:
+            pl_module.zero_grad(set_to_none=True)
+
+    @_around(cls, "setup")
+    def setup(hook: Any, callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.strategy.sharded:
+            raise MisconfigurationException("StochasticWeightAveraging cannot be sharded. Use WeightAveraging.")
+        hook(callback, trainer, *args, **kwargs)
+
+    for name in ("on_train_epoch_start", "on_train_epoch_end", "on_train_end"):
+        _around(cls, name)(without_loop)
+    cls.on_before_optimizer_step = on_before_optimizer_step
+
+
+def _point_to_tuner(cls: type, method: str) -> None:
+    if cls.__module__.startswith("accel."):
+        return
+
+    @_around(cls, method)
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise MisconfigurationException(
+            f"Lightning's {cls.__name__} runs a fit inside a fit, which accel does not. Call "
+            f"`Tuner(trainer).{method}(model)` before `fit`."
+        )
+
+
+def _adapt_summary(cls: Any) -> None:
+    @_around(cls, "_forward_example_input")
+    def forward_example(forward: Any, summary: Any) -> None:
+        model = summary._model
+        trainer, model._trainer = model._trainer, None  # With a Trainer, it would ask for a precision plug-in.
+        model._on_before_batch_transfer = lambda batch: model.on_before_batch_transfer(batch, 0)
+        model._apply_batch_transfer_handler = lambda batch: model.on_after_batch_transfer(
+            model.transfer_batch_to_device(batch, model.device, 0), 0
+        )
+        try:
+            forward(summary)
+        finally:
+            model._trainer = trainer
+            del model._on_before_batch_transfer, model._apply_batch_transfer_handler
+
+
+def _save_configs_of_cli(given: Any) -> None:
+    """LightningCLI has a module save each object's config in its place, and parses these when it loads a checkpoint."""
+
+    @_around(HyperparametersMixin, "save_hyperparameters")
+    def save(inner: Any, owner: Any, *names: Any, frame: Any = None, **options: Any) -> None:
+        inner(owner, *names, frame=frame or inspect.stack(0)[2].frame, **options)
+        configs = given.get()
+        if configs is None or not all(isinstance(name, str) for name in names):
+            return
+        objects = [name for name, value in owner.hparams.items() if type(value) not in (bool, int, float, str)]
+        wanted = objects if names else [*objects, "_class_path", "_instantiator"]
+        owner.hparams.update({name: configs[name] for name in wanted if name in configs})
+        owner._hparams_initial = AttributeDict(owner.hparams)
+
+
+def build_as_cli(cls: type, hparams: dict[str, Any]) -> Any:
+    """Builds the module that LightningCLI saved. A file may name no code but Lightning's own function for that."""
+    module, _, function = str(hparams.pop("_instantiator")).rpartition(".")
+    known = {f"{each.__module__}.{each.__qualname__}" for each in (cls, *loaded_subclasses(cls))}
+    if module not in ("lightning.pytorch.cli", "pytorch_lightning.cli") or function != "instantiate_module":
+        raise MisconfigurationException(f"The checkpoint asks to run {module}.{function}, which is not LightningCLI's.")
+    if "_class_path" in hparams and hparams["_class_path"] not in known:
+        raise MisconfigurationException(
+            f"The checkpoint holds a {hparams['_class_path']}, which is no imported subclass of {cls.__name__}. "
+            "Import it, and load the checkpoint with that class."
+        )
+    parameters = inspect.signature(cls).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        hparams = {name: value for name, value in hparams.items() if name in parameters}
+    return import_module(module).instantiate_module(cls, hparams)
