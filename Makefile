@@ -3,22 +3,25 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-slow test-xla test-vgf lint bench
+.PHONY: demo test test-slow test-xla test-vgf test-ecosystem lint bench
 
 demo: .venv/.core
 	$(BIN)/accel fit text
 
 test: .venv/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "not slow and not xla and not vgf"
+	$(PYTEST) -n 2 --dist loadfile -m "not slow and not xla and not vgf and not ecosystem"
 
 test-slow: .venv/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "slow and not xla and not vgf"
+	$(PYTEST) -n 2 --dist loadfile -m "slow and not xla and not vgf and not ecosystem"
 
 test-xla:
 	bash scripts/test-xla.sh
 
 test-vgf:
 	bash scripts/test-vgf.sh
+
+test-ecosystem:
+	bash scripts/test-ecosystem.sh
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
