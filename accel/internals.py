@@ -1,7 +1,7 @@
 """Every private torch API that the core uses. Each is looked up when it is needed, and has a public fall-back."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -206,6 +206,7 @@ _TRACING = {
     "use_recursive_dict_tags_for_guards": False,
     "use_numpy_random_stream": True,  # Else NumPy's draws would come from torch's generator.
     "allow_unspec_int_on_nn_module": True,  # A counter on a module becomes an input once it has changed.
+    "record_runtime_overhead": False,  # Marks for the profiler, set at every call.
 }
 
 
@@ -242,9 +243,29 @@ def is_restart(error: Exception) -> bool:
     return isinstance(error, import_module("torch._dynamo.exc").RestartAnalysis)
 
 
-def fix_shape(tensor: Tensor) -> None:
-    """Make the next trace take this tensor's shape as a constant, whatever shapes earlier ones saw."""
-    import_module("torch._dynamo").mark_static(tensor)
+@contextmanager
+def marked(fixed_shapes: list[Tensor], fixed_addresses: list[Tensor]) -> Iterator[None]:
+    """A trace in this block takes these shapes as constants, whatever earlier ones saw, and these addresses as lasting.
+
+    The marks are attributes, which would be saved with the tensors, so they come off again.
+    """
+    dynamo = import_module("torch._dynamo")
+    names = [(tensor, set(vars(tensor))) for tensor in (*fixed_shapes, *fixed_addresses)]
+    for tensor in fixed_shapes:
+        dynamo.mark_static(tensor)
+    for tensor in fixed_addresses:
+        dynamo.mark_static_address(tensor, guard=False)
+    try:
+        yield
+    finally:
+        for tensor, before in names:
+            for name in [name for name in vars(tensor) if "_dynamo" in name and name not in before]:
+                delattr(tensor, name)
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """A number that grows when the tensor is changed in place, or None if torch does not tell."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -123,16 +123,17 @@ class Accelerator(ABC):
         compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
         return None if shutil.which(compiler) else f"the C++ compiler {compiler!r} is missing; install it, or set CXX"
 
-    def step_options(self, device: torch.device) -> dict[str, Any]:
-        """The options that `compile_backend` gets for the programs of `compile="step"`."""
+    def step_options(self, device: torch.device, replayed: bool) -> dict[str, Any]:
+        """The options that `compile_backend` gets for a program of `compile="step"`, which may be `replayed`."""
         # Inductor otherwise calls its kernels from Python, which takes longer than a small model's kernels.
         return {"cpp_wrapper": True} if self.compile_backend == "inductor" and device.type == "cpu" else {}
 
-    def replaying(self, program: Callable[..., Any], kept: list[bool], device: torch.device) -> Callable[..., Any]:
-        """A compiled `program`, made to replay a recording of its kernels if the device has such graphs.
+    def replays_graphs(self, device: torch.device) -> bool:
+        """Whether a compiled step should be recorded, so that one call launches all of its kernels."""
+        return False
 
-        `kept` marks the arguments that stay at one address, such as weights. A later call must not change the results.
-        """
+    def replaying(self, program: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+        """`program`, made to replay its recording. It takes tensors on `device`, and must return results that last."""
         return program
 
     def move_module(self, module: torch.nn.Module, device: torch.device) -> None:

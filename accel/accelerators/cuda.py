@@ -1,9 +1,12 @@
 """NVIDIA GPUs, and AMD GPUs under a ROCm build of torch."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from accel.accelerators.replay import with_own_results
 from accel.accelerators.torch_device import TorchAccelerator
 from accel.errors import MisconfigurationException
 
@@ -49,6 +52,21 @@ class CUDAAccelerator(TorchAccelerator):
 
     def fuses_adam(self, device: torch.device) -> bool:
         return True
+
+    def step_options(self, device: torch.device, replayed: bool) -> dict[str, Any]:
+        return {"triton.cudagraphs": replayed} if self.compile_backend == "inductor" else {}
+
+    def replays_graphs(self, device: torch.device) -> bool:
+        return self.compile_backend == "inductor"
+
+    def replaying(self, program: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+        copying = with_own_results(program)  # Inductor records it, and uses the results' memory again.
+
+        def replay(*args: Any) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()
+            return copying(*args)
+
+        return replay
 
     def distributed_backend(self, device: torch.device) -> str:
         lacks_nccl = self.is_available() and not torch.distributed.is_nccl_available()  # As on Windows.

@@ -79,6 +79,14 @@ class HPUAccelerator(TorchAccelerator):
     def substitute_optimizer(self, optimizer: Optimizer) -> Optimizer | None:
         return habana_optimizers.substitute(optimizer)
 
+    def compile_obstacle(self, device: torch.device) -> str | None:
+        lazy = self.is_available() and import_module(f"{_BRIDGE}.utils.internal").is_lazy()
+        return "the bridge's lazy mode builds its own graphs; PT_HPU_LAZY_MODE=0 allows compiling" if lazy else None
+
+    def step_options(self, device: torch.device, replayed: bool) -> dict[str, Any]:
+        # The backend replays each graph as a recipe; HPUGraph is for lazy mode. This puts the update into the recipe.
+        return {"keep_input_mutations": True} if self.compile_backend == "hpu_backend" else {}
+
     def mark_step(self) -> None:
         self._end_graph()
 

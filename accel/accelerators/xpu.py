@@ -1,10 +1,13 @@
 """Intel GPUs."""
 
 import os
+from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 import torch
 
+from accel.accelerators.replay import Recording, with_own_results
 from accel.accelerators.torch_device import TorchAccelerator
 from accel.errors import MisconfigurationException
 
@@ -47,6 +50,13 @@ class XPUAccelerator(TorchAccelerator):
 
     def fuses_adam(self, device: torch.device) -> bool:
         return self._has("fp64", device)  # The fused kernel takes its hyperparameters as doubles.
+
+    def replays_graphs(self, device: torch.device) -> bool:
+        return hasattr(self.device_module(), "XPUGraph")
+
+    def replaying(self, program: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+        module = self.device_module()  # Inductor records CUDA graphs only.
+        return with_own_results(Recording(program, module.XPUGraph, module.graph))
 
     def distributed_backend(self, device: torch.device) -> str:
         if torch.distributed.is_xccl_available() or not self.is_available():

@@ -49,7 +49,7 @@ class Program:
         self._shapes: set[tuple[Any, ...]] = set()
         self._in_a_row = self._graphs = 0
         self._parameters: set[int] = set()
-        self._kept: set[int] = set()
+        self._replays = accelerator.replays_graphs(device)
         self._refusal: CannotCompile | None = None
 
     def __call__(self, *args: Any) -> Any:
@@ -64,13 +64,12 @@ class Program:
                 "the step keeps reading new Python values that need a program each; TORCH_LOGS=recompiles names them"
             )
             raise CannotCompile(reason, hopeless=True)
-        self._parameters, self._kept = set(map(id, parameters)), set(map(id, _tensors(kept)))
-        for tensor in _tensors(kept) + self._fixed(_tensors(batch)):
-            internals.fix_shape(tensor)
+        self._parameters, lasting = set(map(id, parameters)), _tensors(kept)
         graphs, self._refusal = self._graphs, None
         counters = ",".join(filter(None, [torch.compiler.config.dynamic_sources, _COUNTERS]))
         try:
             with (
+                internals.marked(lasting + self._fixed(_tensors(batch)), lasting if self._replays else []),
                 internals.tracing(trace_autograd_ops=True, recompile_limit=_MOST_PROGRAMS + 1, suppress_errors=False),
                 torch.compiler.config.patch(dynamic_sources=counters),
             ):
@@ -96,17 +95,19 @@ class Program:
         self._refusal = self._check(graph, inputs)
         if self._refusal:
             raise self._refusal
+        replayed = self._replays and _is_all_on(device, graph)
+        if self._replays and not replayed:
+            reason = "the step reads numbers or tensors on the host, which a recording would freeze in"
+            self._announce(Change("compile", "a replayed graph", "kernels launched one by one", reason))
+        options = accelerator.step_options(device, replayed)
         try:
-            program = internals.compile_graph(
-                accelerator.compile_backend, accelerator.step_options(device), graph, inputs
-            )
+            program = internals.compile_graph(accelerator.compile_backend, options, graph, inputs)
         except Exception as error:
             if not internals.is_restart(error):
                 self._refusal = CannotCompile(f"the backend cannot compile the whole step ({_summary(error)})")
             raise
         self._graphs += 1
-        kept = [isinstance(each, torch.nn.Parameter) or id(each) in self._kept for each in inputs]
-        return accelerator.replaying(program, kept, device)
+        return accelerator.replaying(program, device) if replayed else program
 
     def _check(self, graph: Any, inputs: list[Any]) -> CannotCompile | None:
         """The program hands out the gradients of `parameters` only, and from its last backward pass only."""
@@ -139,6 +140,15 @@ def compile_forward(method: Callable[..., Any], backend: Any, announce: Callable
             return compiled(*args, **kwargs)
 
     return call
+
+
+def _is_all_on(device: torch.device, graph: Any) -> bool:
+    """Whether every input is a tensor, and every tensor is on this device."""
+    for node in graph.graph.nodes:
+        value = node.meta.get("example_value")
+        if value.device.type != device.type if isinstance(value, Tensor) else node.op == "placeholder":
+            return False
+    return True
 
 
 def _tensors(data: Any) -> list[Tensor]:

@@ -30,14 +30,16 @@ class Rule(NamedTuple):
 class Updates:
     """Reads one optimizer afresh at every step, and gives the arguments for `update`."""
 
-    def __init__(self, optimizer: Optimizer, device: torch.device, dtype: torch.dtype) -> None:
-        self.optimizer, self._device, self._dtype = optimizer, device, dtype
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self.optimizer, self._device, self._dtype = optimizer, device, torch.float32
         self._is_stock = fusion.StockStep()
         self._settings: list[Any] = []
         self._rules: tuple[Rule, ...] = ()
         self._numbers = torch.empty(0)
         self._ids: list[int] = []
         self._unsuitable: str | None = None
+        self._states: list[list[State]] = []
+        self._states_found_by: list[int] | None = None
         self._unused: dict[Tensor, State] = {}
         """Empty states for parameters that have had no gradient yet, and so have no state in the optimizer."""
 
@@ -52,6 +54,8 @@ class Updates:
             return "a hook or a profiler watches the optimizer's step"
         if (ids := list(map(id, parameters))) != self._ids:
             self._ids, self._unsuitable = ids, self._check(parameters)
+            self._settings, self._states_found_by = [], None
+            self._dtype = torch.float64 if any(each.dtype == torch.float64 for each in parameters) else torch.float32
         return self._unsuitable
 
     def _check(self, parameters: list[Tensor]) -> str | None:
@@ -67,17 +71,26 @@ class Updates:
         return None
 
     def arguments(self, clipping: str | None, limit: float) -> tuple[Any, ...]:
-        groups, known = self.optimizer.param_groups, self.optimizer.state
+        groups = self.optimizer.param_groups
         read = _read_sgd if type(self.optimizer) is SGD else _read_adam
         if (settings := [limit, *map(read, groups)]) != self._settings:
             self._settings, self._rules = settings, tuple(Rule(*switches) for switches, _ in settings[1:])
             rows = [(*numbers, limit) for _, numbers in settings[1:]]
             self._numbers = torch.tensor(rows, dtype=self._dtype, device="cpu").to(self._device, non_blocking=True)
-        states = [
-            [known.get(parameter) or self._empty_state(parameter, group) for parameter in group["params"]]
-            for group in groups
-        ]
-        return self._rules, states, self._numbers, clipping
+        return self._rules, self._current_states(), self._numbers, clipping
+
+    def _current_states(self) -> list[list[State]]:
+        """Looking a tensor up runs Python code, so the last answer stands while the optimizer holds the same objects."""
+        groups, known = self.optimizer.param_groups, self.optimizer.state
+        mark = [*map(id, known), *map(id, known.values()), *[len(group["params"]) for group in groups]]
+        if mark != self._states_found_by or not all(known.values()):
+            found = [[(each, known.get(each)) for each in group["params"]] for group in groups]
+            self._states = [
+                [state or self._empty_state(parameter, group) for parameter, state in members]
+                for members, group in zip(found, groups, strict=True)
+            ]
+            self._states_found_by = mark if all(state for members in found for _, state in members) else None
+        return self._states
 
     def _empty_state(self, parameter: Tensor, group: dict[str, Any]) -> State:
         """With zeros for moments, the first step runs the same program as the others."""
@@ -108,10 +121,11 @@ def _read_sgd(group: dict[str, Any]) -> tuple[tuple[bool, ...], tuple[float, ...
 
 
 def _read_adam(group: dict[str, Any]) -> tuple[tuple[bool, ...], tuple[float, ...]]:
-    first, second = map(float, group["betas"])
+    (first, second), lr, decay = map(float, group["betas"]), float(group["lr"]), float(group["weight_decay"])
     logs = math.log(first) if first else -math.inf, math.log(second) if second else -math.inf
-    numbers = float(group["lr"]), float(group["weight_decay"]), group["eps"], 1 - first, 1 - second, *logs
-    return (True, group["maximize"], group["decoupled_weight_decay"], group["amsgrad"]), numbers
+    decoupled = group["decoupled_weight_decay"]
+    numbers = lr, 1 - lr * decay if decoupled else decay, group["eps"], 1 - first, second, 1 - second, *logs
+    return (True, group["maximize"], decoupled, group["amsgrad"]), numbers
 
 
 def update(
@@ -164,19 +178,19 @@ def _sgd(members: list[Any], rule: Rule, numbers: Tensor) -> None:
 
 
 def _adam(members: list[Any], rule: Rule, numbers: Tensor) -> None:
-    lr, decay, eps, first_rate, second_rate, first_log, second_log, _ = numbers.unbind()
+    lr, decay, eps, first_rate, second_kept, second_rate, first_log, second_log, _ = numbers.unbind()
     steps = torch.stack([state["step"] for _, _, state in members]).to(numbers) + 1
     # Stacking makes the compiler store the bias corrections, and not work them out again for each element.
     corrections = torch.stack([lr / -torch.expm1(steps * first_log), torch.rsqrt(-torch.expm1(steps * second_log))])
     for index, (parameter, gradient, state) in enumerate(members):
         weights, gradient = _wide(parameter), _wide(-gradient if rule.maximize else gradient)
         if rule.decoupled:
-            weights = weights * (1 - lr * decay)
+            weights = weights * decay
         else:
             gradient = gradient + weights * decay
         first = _wide(state["exp_avg"])
         first = first + (gradient - first) * first_rate
-        second = _wide(state["exp_avg_sq"]) * (1 - second_rate) + gradient * gradient * second_rate
+        second = _wide(state["exp_avg_sq"]) * second_kept + gradient * gradient * second_rate
         state["step"].add_(1)
         state["exp_avg"].copy_(first)
         state["exp_avg_sq"].copy_(second)

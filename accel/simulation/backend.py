@@ -10,6 +10,8 @@ import torch
 from torch.library import Library
 from torch.utils import backend_registration
 
+from accel.accelerators.replay import Recording
+from accel.simulation import streams
 from accel.simulation.autocast import register_autocast
 from accel.simulation.card import card, fail
 from accel.simulation.composites import register_composites, unobserved
@@ -93,7 +95,18 @@ def _compile(inductor: Callable[..., Any], wrapper: Any, graph: Any, inputs: lis
         return inductor(wrapper, graph, inputs, **kwargs)
     if card.kind.name == "hpu":
         fail(RuntimeError, 'Inductor has no code generator for Gaudi. Pass backend="hpu_backend"')
-    return trace_only(graph, inputs)
+    program = trace_only(graph, inputs)
+    if card.kind.name == "cuda" and wrapper.config.get("triton.cudagraphs") and _is_replayable(values, graph):
+        return Recording(program, streams.Graph, lambda recorded: streams.Capture(recorded, None))
+    return program
+
+
+def _is_replayable(values: list[Any], graph: Any) -> bool:
+    """Inductor also records graphs that take numbers or that autograd differentiates. Those only run here."""
+    results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
+    inputs = values[: len(graph.graph.find_nodes(op="placeholder"))]
+    on_card = all(isinstance(value, torch.Tensor) and value.device.type == card.device.type for value in inputs)
+    return on_card and not any(getattr(value, "requires_grad", False) for value in results)
 
 
 def trace_only(graph: Any, inputs: list[Any]) -> Any:

@@ -81,9 +81,7 @@ class CompiledStep:
         if not self._joins or optimizer is None:
             return False
         if self._updates is None or self._updates.optimizer is not optimizer:
-            device = self._run.strategy.root_device
-            lacks_double = self._engine.accelerator.dtype_substitute(torch.float64, device)
-            self._updates = Updates(optimizer, device, torch.float32 if lacks_double else torch.float64)
+            self._updates = Updates(optimizer, self._run.strategy.root_device)
         self._parameters = parameters = parameters_of(optimizer)
         obstacle = self._update_obstacle or self._updates.obstacle(parameters)
         hooks = internals.gradient_hooks(parameters) if is_whole_window and not obstacle else ()
