@@ -263,6 +263,19 @@ def marked(fixed_shapes: list[Tensor], fixed_addresses: list[Tensor]) -> Iterato
                 delattr(tensor, name)
 
 
+def last_failed_guard(code: Any) -> str:
+    """Why Dynamo last traced this code again."""
+    failures = getattr(import_module("torch._dynamo.utils"), "guard_failures", {}).get(code, [])
+    reason = str(failures[-1]).partition(": ")[2].partition("#")[0].strip() if failures else ""
+    return reason or "TORCH_LOGS=recompiles names them"
+
+
+def forget_programs(code: Any) -> None:
+    """Free what Dynamo has compiled for this code."""
+    if reset := getattr(import_module("torch._dynamo.eval_frame"), "reset_code", None):
+        reset(code)
+
+
 def write_count(tensor: Tensor) -> int | None:
     """A number that grows when the tensor is changed in place, or None if torch does not tell."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)

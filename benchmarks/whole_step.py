@@ -1,7 +1,8 @@
 """`compile="step"` beside the plain loop, the eager Trainer and JAX: a step's time, and what compiling costs.
 
-Each model gets two processes. The first compiles into an empty cache. The second compiles from that cache, and then
-trains in epochs, between which the other contenders take their turns. So a machine that drifts treats all alike.
+The cache starts empty, and a first process pays for what Inductor builds once on a machine. Then each model gets two
+processes. One compiles it cold. The other compiles it from the cache and trains in epochs, between which the other
+contenders take their turns, so that a machine that drifts treats all alike.
 """
 
 import contextlib
@@ -28,7 +29,9 @@ import accel
 from accel.demos.text import CharTransformer, TextData
 from benchmarks.workload import Batch, Workload, loader_of, module_for, optimizer_for
 
+FIRST = "MLP 16 x 0"
 MODELS = {
+    FIRST: Workload(width=16, hidden_layers=0, steps=2),
     "MLP 32 x 1": Workload(width=32, hidden_layers=1, steps=600),
     "MLP 64 x 8": Workload(width=64, hidden_layers=8, steps=200),
     "MLP 512 x 4": Workload(width=512, hidden_layers=4, steps=30),
@@ -175,15 +178,17 @@ def rows(model: str, cold: dict[str, list[Turn]], cached: dict[str, list[Turn]])
 
 
 def main(accelerator: str, rounds: int) -> None:
-    print(
-        "\nThe whole step, compiled. It breaks even at the step where it has caught up with the eager Trainer.\n\n"
-        "| model | | ms a step | time over the plain loop's | seconds to compile, cold / cached | breaks even at step |\n"
-        "|---|---|---|---|---|---|"
-    )
-    for model in MODELS:
-        with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache:
+        first = in_new_process(FIRST, accelerator, 0, cache)[COMPILED][0].first_step
+        print(
+            f"\nThe whole step, compiled. A machine's very first program, of one layer, took {first:.0f} s. "
+            "A run breaks even where it has caught up with the eager Trainer.\n\n"
+            "| model | | ms a step | over the plain loop | seconds to compile, cold / cached | breaks even at step |\n"
+            "|---|---|---|---|---|---|"
+        )
+        for model in list(MODELS)[1:]:
             runs = [in_new_process(model, accelerator, count, cache) for count in (0, rounds)]
-        print(*rows(model, *runs), sep="\n", flush=True)
+            print(*rows(model, *runs), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

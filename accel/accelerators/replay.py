@@ -33,7 +33,9 @@ class Recording:
             return self._run_directly(args)
         if self._graph is None:
             pairs = zip(args, self._in_place, strict=True)
-            self._inputs = [each if stays else each.new_empty_strided(each.shape, each.stride()) for each, stays in pairs]
+            self._inputs = [
+                each if stays else each.new_empty_strided(each.shape, each.stride()) for each, stays in pairs
+            ]
         for own, given, in_place in zip(self._inputs, args, self._in_place, strict=True):
             if not in_place:
                 _stored(own).copy_(_stored(given.detach()))

@@ -103,9 +103,9 @@ class StockStep:
         return function is self._function
 
 
-def is_observed(optimizer: Optimizer) -> bool:
-    """Whether a profiler, or any hook but the guard's, expects `optimizer.step` to be called."""
-    return internals.step_observers(optimizer) != (_GUARD in vars(optimizer))
+def is_observed(optimizer: Optimizer, known_hooks: int = 0) -> bool:
+    """Whether a profiler, or any hook but the guard's and the known ones, expects `optimizer.step` to be called."""
+    return internals.step_observers(optimizer) != known_hooks + (_GUARD in vars(optimizer))
 
 
 def _kernel_arguments(group: dict[str, Any], state: dict[Tensor, Any]) -> list[list[Tensor]]:

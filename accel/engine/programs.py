@@ -1,8 +1,13 @@
 """Compiling for `compile="step"`. Dynamo's guards decide at each call whether a program still fits."""
 
+import os
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import wraps
 from itertools import count
+from pathlib import Path
+from textwrap import shorten
 from types import FunctionType
 from typing import Any
 
@@ -17,9 +22,10 @@ from accel.notices import Change
 NOT_COMPILED = "not compiled"
 """What a Program's function returns, having done nothing, unless Dynamo is tracing it."""
 _FIXED_SHAPES = 4
-_MOST_PROGRAMS, _MOST_IN_A_ROW = 32, 7
+_MOST_PROGRAMS, _MOST_IN_A_ROW = 32, 4
 # These count, so they are inputs from the start: a resumed run then has the same program as an unbroken one.
 _COUNTERS = r".*\.progress\.(global_step|epoch),L\['batch_idx'\]"
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _numbers = count()
 
 
@@ -45,7 +51,9 @@ class Program:
         name = f"{function.__name__}_{next(_numbers)}"
         function = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
         self._run = internals.without_compiling(function)
-        self._compile_and_run = torch.compile(function, backend=self._compile_graph, fullgraph=True)
+        self._compile_and_run = torch.compile(function, backend=_weakly(self._compile_graph), fullgraph=True)
+        self._code = function.__code__
+        weakref.finalize(self, internals.forget_programs, self._code).atexit = False
         self._shapes: set[tuple[Any, ...]] = set()
         self._in_a_row = self._graphs = 0
         self._parameters: set[int] = set()
@@ -60,12 +68,11 @@ class Program:
 
     def _compile(self, parameters: list[Tensor], kept: Any, batch: Any, *more: Any) -> Any:
         if self._in_a_row >= _MOST_IN_A_ROW or self._graphs >= _MOST_PROGRAMS:
-            reason = (
-                "the step keeps reading new Python values that need a program each; TORCH_LOGS=recompiles names them"
-            )
+            cause = internals.last_failed_guard(self._code).replace("method.__self__", "self")
+            reason = f"the step keeps reading new Python values that need a program each ({shorten(cause, 160)})"
             raise CannotCompile(reason, hopeless=True)
         self._parameters, lasting = set(map(id, parameters)), _tensors(kept)
-        graphs, self._refusal = self._graphs, None
+        graphs, shapes, self._refusal = self._graphs, len(self._shapes), None
         counters = ",".join(filter(None, [torch.compiler.config.dynamic_sources, _COUNTERS]))
         try:
             with (
@@ -78,7 +85,10 @@ class Program:
             raise self._refusal or CannotCompile(f"the step is not one graph ({_summary(error)})") from error
         if result is NOT_COMPILED:
             raise CannotCompile("torch.compile is turned off", hopeless=True)
-        self._in_a_row = self._in_a_row + 1 if self._graphs > graphs else 0
+        if self._graphs == graphs:
+            self._in_a_row = 0
+        elif len(self._shapes) == shapes:
+            self._in_a_row += 1
         return result
 
     def _fixed(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -120,19 +130,28 @@ class Program:
         return None
 
 
-def compile_forward(method: Callable[..., Any], backend: Any, announce: Callable[[Change], None]) -> Callable[..., Any]:
-    """`torch.compile`, with a Program's guards and random numbers. A graph that the backend fails on runs as it is."""
+@dataclass(frozen=True)
+class _LenientBackend:
+    """A graph that the backend fails on runs as it is. Equal backends share programs, and so a limit on their number."""
 
-    def compile_graph(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+    backend: Any
+    announce: Callable[[Change], None] = field(compare=False)
+
+    def __call__(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
         try:
-            return internals.compile_graph(backend, {}, graph, inputs)
+            return internals.compile_graph(self.backend, {}, graph, inputs)
         except Exception as error:
             if internals.is_restart(error):
                 raise
-            announce(Change("compile", "step", "a part left uncompiled", f"the backend failed ({_summary(error)})"))
+            self.announce(
+                Change("compile", "step", "a part left uncompiled", f"the backend failed ({_summary(error)})")
+            )
             return graph.forward
 
-    compiled = torch.compile(method, backend=compile_graph)
+
+def compile_forward(method: Callable[..., Any], backend: Any, announce: Callable[[Change], None]) -> Callable[..., Any]:
+    """`torch.compile`, with a Program's guards and random numbers."""
+    compiled = torch.compile(method, backend=_LenientBackend(backend, _weakly(announce)))
 
     @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -140,6 +159,12 @@ def compile_forward(method: Callable[..., Any], backend: Any, announce: Callable
             return compiled(*args, **kwargs)
 
     return call
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps every backend for good, which must not keep the model of a finished run in memory."""
+    reference = weakref.WeakMethod(method)
+    return lambda *args: alive(*args) if (alive := reference()) else None
 
 
 def _is_all_on(device: torch.device, graph: Any) -> bool:
@@ -158,4 +183,7 @@ def _tensors(data: Any) -> list[Tensor]:
 
 
 def _summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:160] or type(error).__name__
+    """The first line of the message, and the last of the user's lines that Dynamo was tracing."""
+    message = shorten(str(error).strip().partition("\n")[0], 160) or type(error).__name__
+    frames = [each for each in getattr(error, "real_stack", None) or () if not each.filename.startswith(_LIBRARIES)]
+    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}: {message}" if frames else message

@@ -5,15 +5,19 @@ value needs no new program.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from accel import internals
 from accel.engine import fusion
 
 State = dict[str, Any]
+counting_hooks: list[Callable[..., None]] = []
+"""Global optimizer hooks that only count steps, as a simulated device's do. They are called after a compiled update."""
 
 
 class Rule(NamedTuple):
@@ -50,7 +54,7 @@ class Updates:
             return f"{type(optimizer).__name__} is none of torch's SGD, Adam and AdamW"
         if not self._is_stock(optimizer) or getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
             return "the optimizer is patched"
-        if fusion.is_observed(optimizer):
+        if fusion.is_observed(optimizer, len(counting_hooks)):
             return "a hook or a profiler watches the optimizer's step"
         if (ids := list(map(id, parameters))) != self._ids:
             self._ids, self._unsuitable = ids, self._check(parameters)
@@ -108,8 +112,13 @@ class Updates:
             state.update({name: torch.zeros_like(parameter) for name in moments or ("momentum_buffer",)})
         return self._unused[parameter]
 
-    def keep_new_states(self) -> None:
-        """Called after an update, while the parameters hold its gradients."""
+    def finish(self, parameters: list[Tensor], gradients: list[Any]) -> None:
+        """After `update`, leave everything as the optimizer's own `step` would."""
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        internals.mark_stepped(self.optimizer)
+        for hook in counting_hooks:
+            hook(self.optimizer, (), {})
         for parameter in [each for each in self._unused if each.grad is not None]:
             if (state := self._unused.pop(parameter)) and not self.optimizer.state.get(parameter):
                 self.optimizer.state[parameter] = state

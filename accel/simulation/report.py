@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from accel.engine import updates
 from accel.notices import notice
 from accel.simulation.card import Tally, card
 from accel.simulation.gaudi_fused import FusedOptimizer
@@ -28,6 +29,7 @@ class Reporter:
             self._watcher = Watcher(target="hpu", device_type=card.device.type).__enter__()
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
+        updates.counting_hooks.extend([self._before_step, self._after_step])
         atexit.register(self._at_exit)
 
     def report(self) -> None:

@@ -146,10 +146,7 @@ class CompiledStep:
 
     def _finish_update(self, gradients: list[Any]) -> None:
         assert self._updates is not None
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = gradient
-        self._updates.keep_new_states()
-        internals.mark_stepped(self._updates.optimizer)
+        self._updates.finish(self._parameters, gradients)
         self._engine.accelerator.mark_step()
 
     def _with_gradients(self, returned: Any, gradients: list[Any] | None) -> Any:
@@ -189,7 +186,7 @@ def _step(parameters: list[Tensor], arguments: Any, batch: Any, batch_idx: int, 
     if not isinstance(loss, Tensor):
         return returned, None, False
     found = list(torch.autograd.grad(loss, [each for each in parameters if each.requires_grad], allow_unused=True))
-    gradients = [found.pop(0) if parameter.requires_grad else None for parameter in parameters]
+    gradients = [_own(found.pop(0), parameter) if parameter.requires_grad else None for parameter in parameters]
     # A weight may be zero, which calls off the update, or invalid. The ordinary step judges it.
     updates = arguments is not None and not (has_outputs and returned.get("weight") is not None)
     if updates:
@@ -201,6 +198,11 @@ def _update(parameters: list[Tensor], arguments: Any, batch: Any, gradients: lis
     if not torch.compiler.is_dynamo_compiling():
         return NOT_COMPILED
     return update(parameters, gradients, *arguments)
+
+
+def _own(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
+    """As `backward` leaves it: laid out like the parameter, and shared with no other. Inductor drops needless copies."""
+    return None if gradient is None else torch.empty_like(parameter).copy_(gradient.detach())
 
 
 def _detached(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """`compile="step"` against the same run without it. Tracing takes seconds, so most of these are slow."""
 
+import gc
 import random
+import weakref
 from functools import partial
 
 import numpy as np
@@ -18,6 +20,7 @@ from tests.toys import Regression, dataset, trainer
 from tests.trainer.compiling import At, Tracing, compare, fallbacks, fit, needs_whole_steps, results
 
 slow = pytest.mark.slow
+pytestmark = pytest.mark.filterwarnings("error:training_step made gradients")
 
 
 def noisy():
@@ -25,13 +28,19 @@ def noisy():
 
 
 class Everything(Regression):
-    def __init__(self):
+    def __init__(self, fades=False):
         super().__init__(middle=noisy)
+        self.fades = fades
         self.net[0].bias = None  # Before batch norm its gradient is rounding noise, which Adam magnifies.
         self.unused = nn.Parameter(torch.ones(2))
+        self.scale = 1.0
+
+    def on_train_batch_start(self, *_):
+        if self.fades:
+            self.scale = 0.93**self.global_step
 
     def training_step(self, batch, batch_idx):
-        loss = self.loss(batch) * (1 + self.global_step / 10 + self.current_epoch + batch_idx)
+        loss = self.loss(batch) * self.scale * (1 + self.global_step / 10 + self.current_epoch + batch_idx)
         self.log("loss", loss, on_epoch=True)
         self.log("before_update", self.net[3].bias[0])
         return {"loss": loss, "more": [loss * 2]}
@@ -174,7 +183,7 @@ def test_values_that_change_at_every_step_become_inputs():
     def training_step(self, batch):
         self.count += 1
         self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
-        return self.loss(batch) * self.scale / self.count * random.random()
+        return self.loss(batch) * self.scale / self.count * random.uniform(1, 2)
 
     def on_train_batch_end(self, *_):
         self.scale *= 0.9
@@ -196,7 +205,33 @@ def test_a_step_that_never_settles_stops_compiling():
 
     make = partial(small(training_step=training_step, on_train_batch_start=on_train_batch_start), SGD)
     run = compare(make, max_epochs=3)
-    assert run.accelerator.graphs == 7 and "keeps reading new Python values" in fallbacks(run)[0]
+    assert run.accelerator.graphs == 5 and "a program each (self.name == " in fallbacks(run)[0]
+
+
+@slow
+@needs_whole_steps
+def test_each_gradient_is_a_tensor_of_its_own():
+    class Summed(Small):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.third = (nn.Parameter(torch.ones(8, 2)) for _ in range(3))
+
+        def training_step(self, batch):
+            return (self(batch[0]) + (self.first + self.second)).square().mean() + self.third.sum()
+
+        def on_train_batch_end(self, *_):
+            self.first.grad *= 2
+            self.third.grad *= 2
+
+    assert not fallbacks(compare(Summed))
+
+
+@slow
+def test_a_finished_run_does_not_keep_its_weights_in_memory():
+    weights = weakref.ref(fit(Small, compile="step", accelerator=Tracing()).lightning_module.net[0].weight)
+    gc.collect()
+    gc.collect()  # The first collection frees the programs.
+    assert weights() is None
 
 
 @slow
@@ -205,7 +240,8 @@ def test_a_skipped_batch_and_second_derivatives():
     def training_step(self, batch, batch_idx):
         if batch_idx == 2:
             return None
-        (slope,) = torch.autograd.grad(self.loss(batch), self.net[0].weight, create_graph=True)
+        inputs = batch[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(self(inputs).tanh().sum(), inputs, create_graph=True)
         return slope.square().sum()
 
     assert not fallbacks(compare(small(training_step=training_step)))
@@ -260,7 +296,7 @@ OBSTACLES = {
     "watches the optimizer": (Small, {"callbacks": [At(3, observe_step)]}),
     "a hook on its gradient": (Small, {"callbacks": [At(3, hook_gradient)]}),
     "not in the optimizer": (partial(Small, lambda parameters: SGD(list(parameters)[1:], lr=0.1)), {}),
-    "not one graph": (small(training_step=branching), {}),
+    "one graph (test_compiled_step.py:": (small(training_step=branching), {}),
     "is not one graph": (small(training_step=with_numpy), {}),
     "manual optimization": (small(training_step=by_hand, automatic_optimization=False), {}),
     "second derivatives": (small(training_step=physics), {}),
@@ -333,11 +369,14 @@ def test_inductor_follows_the_eager_run_and_resumes_exactly():
             if trainer.global_step == 3:
                 trainer.save_checkpoint(path)
 
-    whole = compare(Everything, tolerance=2e-5, accelerator="cpu", gradient_clip_val=0.5, callbacks=[Saver()])
+    make = partial(Everything, fades=True)
+    whole = compare(make, tolerance=2e-5, accelerator="cpu", gradient_clip_val=0.5, callbacks=[Saver()])
     assert not fallbacks(whole)
-    resumed = fit(Everything, compile="step", ckpt_path=path, gradient_clip_val=0.5)
+    resumed = fit(make, compile="step", ckpt_path=path, gradient_clip_val=0.5)
     assert_close(results(resumed), results(whole), rtol=0, atol=0)
 
     stock = Everything().configure_optimizers()["optimizer"]
-    stock.load_state_dict(torch.load(path, weights_only=True)["optimizer_states"][0])
+    saved = torch.load(path, weights_only=True)["optimizer_states"][0]
+    assert not any(vars(tensor) for state in saved["state"].values() for tensor in state.values())
+    stock.load_state_dict(saved)
     assert [state["step"] for state in stock.state.values()] == [3] * 5
