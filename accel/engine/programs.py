@@ -132,7 +132,7 @@ class Program:
 
 @dataclass(frozen=True)
 class _LenientBackend:
-    """A graph that the backend fails on runs as it is. Equal backends share programs, and so a limit on their number."""
+    """A graph that the backend fails on runs as it is. Equal backends share their programs."""
 
     backend: Any
     announce: Callable[[Change], None] = field(compare=False)

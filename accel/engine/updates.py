@@ -84,7 +84,7 @@ class Updates:
         return self._rules, self._current_states(), self._numbers, clipping
 
     def _current_states(self) -> list[list[State]]:
-        """Looking a tensor up runs Python code, so the last answer stands while the optimizer holds the same objects."""
+        """Hashing tensors is slow, so the last answer stands while the optimizer holds the same objects."""
         groups, known = self.optimizer.param_groups, self.optimizer.state
         mark = [*map(id, known), *map(id, known.values()), *[len(group["params"]) for group in groups]]
         if mark != self._states_found_by or not all(known.values()):

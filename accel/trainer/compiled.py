@@ -201,7 +201,7 @@ def _update(parameters: list[Tensor], arguments: Any, batch: Any, gradients: lis
 
 
 def _own(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
-    """As `backward` leaves it: laid out like the parameter, and shared with no other. Inductor drops needless copies."""
+    """As `backward` leaves it: laid out like the parameter, and not shared. Inductor drops needless copies."""
     return None if gradient is None else torch.empty_like(parameter).copy_(gradient.detach())
 
 
