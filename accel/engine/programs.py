@@ -1,6 +1,7 @@
 """Compiling for `compile="step"`. Dynamo's guards decide at each call whether a program still fits."""
 
 import os
+import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -68,7 +69,7 @@ class Program:
 
     def _compile(self, parameters: list[Tensor], kept: Any, batch: Any, *more: Any) -> Any:
         if self._in_a_row >= _MOST_IN_A_ROW or self._graphs >= _MOST_PROGRAMS:
-            cause = internals.last_failed_guard(self._code).replace("method.__self__", "self")
+            cause = re.sub(r"method\S*\.__self__", "self", internals.last_failed_guard(self._code))
             reason = f"the step keeps reading new Python values that need a program each ({shorten(cause, 160)})"
             raise CannotCompile(reason, hopeless=True)
         self._parameters, lasting = set(map(id, parameters)), _tensors(kept)

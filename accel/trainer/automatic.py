@@ -83,7 +83,7 @@ class AutomaticOptimization(Optimization):
         if (outputs := compiled.whole_step(batch, batch_idx)) is None:
             return False
         window.weight = window.total_weight = weight
-        self._outputs, self.step.updated = outputs, True
+        self._outputs, self.step.updated, self._has_begun = outputs, True, True
         self.nonfinite.see(outputs["loss"], progress.global_step, progress.epoch, batch_idx)
         progress.global_step += 1
         return True

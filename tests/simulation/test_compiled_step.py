@@ -60,7 +60,7 @@ def test_a_number_from_the_host_is_not_recorded(device):
 
 @simulated("hpu")
 def test_gaudi_compiles_the_stock_update_into_its_recipe(device):
-    run, replays = replays_of(Scheduled)
+    run, replays = replays_of(Scheduled, fused_optimizers=False)
     assert (replays, fallbacks(run), type(run.optimizers[0])) == (0, [], torch.optim.AdamW)
 
 
