@@ -1,9 +1,9 @@
-"""Every private torch API that the core uses. Each is looked up when it is needed, and has a public fall-back."""
+"""Every private torch API that the core uses. Each is looked up when it is needed, and most have a fall-back."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -131,6 +131,41 @@ def custom_backend_name() -> str:
     device = torch.accelerator.current_accelerator()
     built_in = ("cuda", "mps", "xpu", "hpu", "mtia")
     return "privateuseone" if device is None or device.type in built_in else device.type
+
+
+# Modules that `fully_shard` has been called on. torch has no public way to either of these, and no fall-back.
+
+
+class Sharding(NamedTuple):
+    layers: list[nn.Module]
+    """Those that were given to the one call."""
+    reshards: bool
+    offloads: bool
+    is_tuned: bool
+    """Whether it has lists to prefetch, or reshards to fewer ranks after forward."""
+
+
+def sharding_of(layer: Any) -> Sharding:
+    state = layer._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    groups = [group for group in groups if group is not None]
+    partly = any(group._use_post_forward_mesh for group in groups)
+    return Sharding(
+        list(state._modules),
+        all(group.post_forward_mesh_info is not None for group in groups),
+        any(hasattr(group.offload_policy, "pin_memory") for group in groups),
+        bool(partly or state._states_to_forward_prefetch or state._states_to_backward_prefetch),
+    )
+
+
+def take_sharding_hooks(layer: nn.Module) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Remove the hooks that gather before forward and free after it, to be registered in another order or place."""
+
+    def take(hooks: dict[int, Any]) -> Any:
+        (key,) = (key for key, hook in hooks.items() if str(hook.__module__).startswith("torch.distributed.fsdp"))
+        return hooks.pop(key)
+
+    return take(layer._forward_pre_hooks), take(layer._forward_hooks)
 
 
 # Data loaders.

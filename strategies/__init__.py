@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from accel.strategies.ddp import DDPStrategy
     from accel.strategies.fsdp import FSDPStrategy
     from accel.strategies.hccl import HCCLStrategy
+    from accel.strategies.model_parallel import ModelParallelStrategy
     from accel.strategies.xla import XLAStrategy
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "DDPStrategy",
     "FSDPStrategy",
     "HCCLStrategy",
+    "ModelParallelStrategy",
     "SingleDeviceStrategy",
     "Strategy",
     "XLAStrategy",
@@ -27,5 +29,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:  # One process should not wait for the code that runs many.
-        return registry.lookup(name.removesuffix("Strategy").lower())
+        return registry.lookup(name.removesuffix("Strategy").replace("Parallel", "_parallel").lower())
     raise AttributeError(f"module 'accel.strategies' has no attribute {name!r}")

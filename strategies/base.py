@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -39,6 +39,8 @@ class Strategy:
     """A plug-in that writes, reads and removes checkpoints in accel's place."""
     sharded = False
     """Whether each rank holds only a part of the weights, so that all must run every forward and backward pass."""
+    device_mesh: Any = None
+    """The `DeviceMesh` of a strategy that shards, once the ranks have met."""
     state_dict_type = "full"
     """With "sharded", `save_checkpoint` gets each rank's shards in place of whole tensors."""
     communicates_in_backward = False
@@ -93,6 +95,10 @@ class Strategy:
         if self.accelerator.pins_memory and self._copy_stream is None:
             self._copy_stream = getattr(torch, self.root_device.type).Stream()
 
+    def configuring(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Surrounds a module's own `configure_model`."""
+        return nullcontext()
+
     def setup_module(self, module: nn.Module) -> None:
         """Called once for each model of a run."""
         self.accelerator.move_module(module, self.root_device)
@@ -138,19 +144,33 @@ class Strategy:
         else:
             self.lightning_module.backward(loss, *args, **kwargs)
 
+    def skip_backward(self) -> None:
+        """Called in place of `backward` on a rank whose step gave no loss."""
+
     @contextmanager
     def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
         """Surrounds the backward pass, if any, that ends a step. Other passes leave each rank its own gradients.
 
-        Afterwards each parameter's gradient is the sum over the replicas of `factor` times their own.
+        Afterwards each parameter's gradient is the sum over the replicas of `factor` times their own. A strategy that
+        shards has no room for each rank's own, and keeps their mean after every pass.
         """
         yield
         if factor != 1:
             scale_gradients(parameters, factor)
 
-    def accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
-        """The tensors whose `grad` holds this rank's part of an unfinished step."""
+    def backward_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
+        """The tensors that a backward pass reaches in place of these."""
         return parameters
+
+    def release_weights(self) -> None:
+        """Called before a step's own code uses the gradients or updates the weights."""
+
+    def note_freezing(self) -> None:
+        """Called when accel has changed `requires_grad` of an optimizer's parameters."""
+
+    def groups_to_unscale(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """What the loss scaler is to see of the optimizer's parameter groups."""
+        return optimizer.param_groups
 
     def sum_over_replicas(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the replicas. All pass dense device tensors of the same shapes."""

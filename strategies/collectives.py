@@ -108,13 +108,13 @@ class Collectives(Strategy):
             if what == IDLE:
                 return
             if what not in ("barrier", "broadcast"):
-                self._swap(what, None, offers)
+                self._swap(what, None, self._group.topology.one_per_replica(offers))
 
     def _collect(self, what: str, tensor: Tensor, group: Any) -> tuple[list[_Offer | None], list[Tensor]]:
         if group is not None and group is not dist.group.WORLD:
             raise MisconfigurationException(f"{what} runs over all ranks. For a subgroup, call torch.distributed.")
         offer = _Offer(tuple(tensor.shape), tensor.dtype, self.is_padding, tensor.requires_grad)
-        offers: list[_Offer | None] = self._joined().gather(what, offer)
+        offers: list[_Offer | None] = self._joined().gather_replicas(what, offer)
         return offers, self._swap(what, tensor, offers)
 
     def _swap(self, what: str, tensor: Tensor | None, offers: list[_Offer | None]) -> list[Tensor]:

@@ -27,6 +27,7 @@ from accel.internals import persistent_buffers
 from accel.strategies.collectives import Collectives
 
 _REDUCE_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_BACKWARD_ADVICE = "Every rank's loss must depend on the same gathers and synchronised layers, also at weight zero."
 _groups: dict[tuple[Any, ...], "dist.ProcessGroup"] = {}
 
 
@@ -42,7 +43,6 @@ class DDPStrategy(Collectives):
     _private_variables: tuple[str, ...] = ()
     """Environment variables that the other ranks must not inherit."""
     _membership: Membership | None = None
-    _backward_advice = "Every rank's loss must depend on the same gathers and synchronised layers, also at weight zero."
 
     def __init__(
         self,
@@ -102,18 +102,23 @@ class DDPStrategy(Collectives):
     # Setting up.
 
     def setup_environment(self) -> None:
-        self._membership = join(len(self.parallel_devices), self.num_nodes, self.timeout, self._private_variables)
+        self._membership = self.join_ranks()
         super().setup_environment()
         if not dist.is_initialized():
             self.init_process_group(self._membership.store)
         # Groups of our own, so that a stray collective of the user's can never pair with one of ours.
-        hosts, devices = self._new_group("host", "gloo"), self._new_group("device", self.process_group_backend)
-        self._mesh = dist.DeviceMesh.from_group(devices, self.root_device.type, mesh_dim_names=(REPLICA_DIMENSION,))
+        hosts = self._new_group("host", "gloo")
+        self._all_devices = self._new_group("device", self.process_group_backend)
+        self._mesh = self._make_mesh()
         self._device_group = self._mesh.get_group(REPLICA_DIMENSION)
         self.communicator = self._group = Group(Topology.from_mesh(self._mesh), self._membership, hosts)
         self._lockstep = Lockstep(self._group, self._device_group, self.root_device)
         self._reducer = Reducer(self._device_group, self._bucket_bytes, self._reduce_dtype, self._group.waiting)
         self._hold([])
+
+    def join_ranks(self) -> Membership:
+        """Start the other ranks if nobody has, and meet them."""
+        return join(len(self.parallel_devices), self.num_nodes, self.timeout, self._private_variables)
 
     def init_process_group(self, store: "dist.Store") -> None:
         """Start torch's default process group. A vendor's strategy prepares its library here first."""
@@ -125,17 +130,33 @@ class DDPStrategy(Collectives):
             timeout=self.timeout,
         )
 
-    def _new_group(self, purpose: str, backend: str | None) -> "dist.ProcessGroup":
+    def _new_group(self, purpose: str, backend: str | None, rows: Tensor | None = None) -> "dist.ProcessGroup":
+        """Of all ranks, or of those in this rank's row."""
         if dist.get_backend() == "fake":  # torch's stand-in for absent ranks, which no real backend can join.
             backend = "fake"
         key = (dist.group.WORLD, purpose, backend, self.timeout)
-        if key not in _groups:
+        if key not in _groups and rows is None:
             _groups[key] = dist.new_group(backend=backend, timeout=self.timeout)
+        elif key not in _groups and rows is not None:
+            _groups[key] = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout, backend)[0]
         return _groups[key]
+
+    def _make_mesh(self) -> "dist.DeviceMesh":
+        return dist.DeviceMesh.from_group(self._all_devices, self.root_device.type, mesh_dim_names=(REPLICA_DIMENSION,))
+
+    def _grid(self, shape: tuple[int, int], names: tuple[str, str]) -> "dist.DeviceMesh":
+        """All ranks in rows of consecutive ones."""
+        ranks, backend = torch.arange(self.world_size, device="cpu").view(shape), self.process_group_backend
+        groups = [
+            self._new_group(f"columns {shape}", backend, ranks.T),
+            self._new_group(f"rows {shape}", backend, ranks),
+        ]
+        return dist.DeviceMesh.from_group(groups, self.root_device.type, ranks, mesh_dim_names=names)
 
     def setup_module(self, module: nn.Module) -> None:
         super().setup_module(module)
-        self._take_weights_of_rank_zero(module, self._device_group)
+        self._check_models(module)
+        self._broadcast_alike([*module.parameters(), *module.buffers()], self._device_group)
         self._hold([*self._modules, module])
 
     def _hold(self, modules: list[nn.Module]) -> None:
@@ -147,19 +168,23 @@ class DDPStrategy(Collectives):
         owners = (each for each in layers if persistent_buffers(each) or not type(each).__module__.startswith("torch."))
         self._buffer_owners = list(owners) if self._broadcast_buffers else []
 
-    def _take_weights_of_rank_zero(self, module: nn.Module, group: "dist.ProcessGroup") -> None:
+    def _check_models(self, module: nn.Module) -> None:
         tensors = list(chain(module.parameters(), module.buffers()))
         if any(map(nn.parameter.is_lazy, tensors)):
             raise on_all_ranks(
                 MisconfigurationException("Lazy layers have no weights to share. Run one batch in setup().")
             )
-        shapes = [tuple(tensor.shape) for tensor in tensors]
+        self._check_shapes([tuple(tensor.shape) for tensor in tensors])
+
+    def _check_shapes(self, shapes: list[Any]) -> None:
         differs = shapes != self.communicator.broadcast("comparing the models", shapes)
         if odd := [
             rank for rank, own in enumerate(self.communicator.gather("comparing the models", differs or None)) if own
         ]:
             message = f"Rank {odd[0]} built a model with other parameter shapes than rank 0. Build the same on each."
             raise on_all_ranks(RankMismatchError(message))
+
+    def _broadcast_alike(self, tensors: list[Tensor], group: "dist.ProcessGroup") -> None:
         with self._group.waiting("the broadcast of rank 0's weights"):
             broadcast_tensors(tensors, group)
 
@@ -190,9 +215,7 @@ class DDPStrategy(Collectives):
         if self.communicates_in_backward:
             marks = marks_behind(loss)
             names = [mark.what for mark in marks]
-            self._lockstep.require_same("what their losses depend on", names, self._backward_advice)
-            if anchors := [mark.anchor for mark in marks if mark.anchor is not None]:
-                loss = _Tie.apply(loss, *anchors)
+            self._lockstep.require_same("what their losses depend on", names, _BACKWARD_ADVICE)
         else:
             self._reducer.plan_backward(loss)
         super().backward(loss, optimizer, *args, **kwargs)
@@ -223,23 +246,11 @@ class DDPStrategy(Collectives):
                 broadcast_tensors(buffers, self._device_group)
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
-        if self._check_replicas and self.communicator.topology.replicas > 1:
+        if self._check_replicas and self.world_size > 1:
             compare_optimizers(optimizers, self._modules, self.communicator)
 
     def check_weights(self, module: nn.Module) -> None:
-        if self._check_replicas and self.communicator.topology.replicas > 1:
+        if self._check_replicas and self.world_size > 1:
             # A DTensor has a mesh, and each rank holds another part of it.
             copies = {name: each for name, each in module.named_parameters() if not hasattr(each, "device_mesh")}
             compare_weights(copies, self.communicator)
-
-
-class _Tie(torch.autograd.Function):
-    """The loss, with a backward pass that also visits the nodes behind the other tensors, and adds nothing to them."""
-
-    @staticmethod
-    def forward(context: Any, loss: Tensor, *others: Tensor) -> Tensor:
-        return loss.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, *[None] * (len(context.needs_input_grad) - 1)

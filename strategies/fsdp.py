@@ -1,63 +1,80 @@
 """Fully sharded training, for models that outgrow one device."""
 
+import math
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint
 
 from accel.accelerators import Accelerator
 from accel.checkpoint.atomic import local_path
 from accel.checkpoint.sharded import save_sharded
-from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
-from accel.strategies.base import scale_gradients
+from accel.distributed.cluster import Cluster
+from accel.distributed.supervisor import Membership
+from accel.errors import MisconfigurationException
+from accel.randomness import PrivateRandomness, get_host_state
+from accel.strategies import blocks, fsdp_arguments, registry, shard_checks, sharded_backward
+from accel.strategies.base import Strategy, parameters_of, scale_gradients
+from accel.strategies.blocks import Policy
 from accel.strategies.ddp import DDPStrategy
-from accel.strategies.sharding import BRANCH_ADVICE, Root, Weight
+from accel.strategies.sharding import Root
+from accel.strategies.shards import Weight, holder_of, local, total_norm
 
-Policy = Collection[type[nn.Module] | str] | Callable[[nn.Module], bool]
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_SAMPLE = 8
 _ROOT = "accel_fsdp_root"
 """The key of a sharded module's Root in its `__dict__`. As an attribute it would become a child of the module."""
+_GATHERED_AS = "accel_fsdp_dtype"
 
 
 class FSDPStrategy(DDPStrategy):
     """Shards weights, gradients and optimizer state with `fully_shard`, one block at a time.
 
-    A policy is a set of module classes or class names, or a function of a module. Without `auto_wrap_policy`,
-    the blocks are the members of the outermost `ModuleList`s and `Sequential`s.
+    A policy is a set of module classes or class names, or a function of a module. Without `auto_wrap_policy`, the
+    blocks are those that the module has sharded itself, or else the members of the outermost `ModuleList`s and
+    `Sequential`s. docs/sharding.md describes each argument.
     """
 
     sharded = communicates_in_backward = True
-    _backward_advice = BRANCH_ADVICE
 
     def __init__(
         self,
         *,
         auto_wrap_policy: Policy | None = None,
         activation_checkpointing_policy: Policy | None = None,
-        sharding_strategy: str = "FULL_SHARD",
+        sharding_strategy: Any = "FULL_SHARD",
         state_dict_type: str = "full",
+        device_mesh: Sequence[int] | DeviceMesh | None = None,
+        cpu_offload: Any = None,
+        mixed_precision: Any = None,
+        activation_checkpointing: Policy | None = None,
+        use_orig_params: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if self._reduce_dtype is not None:
-            raise MisconfigurationException("FSDPStrategy sums gradients in their own dtype. Leave reduce_dtype out.")
-        if sharding_strategy not in ("FULL_SHARD", "SHARD_GRAD_OP"):
             raise MisconfigurationException(
-                f"sharding_strategy is 'FULL_SHARD' or 'SHARD_GRAD_OP', not {sharding_strategy!r}. For none, use DDP."
+                "FSDPStrategy takes reduce_dtype inside mixed_precision=MixedPrecisionPolicy(...). Leave it out here."
             )
         if state_dict_type not in ("full", "sharded"):
             raise MisconfigurationException(f"state_dict_type is 'full' or 'sharded', not {state_dict_type!r}.")
-        self._wrap_policy, self._checkpointing_policy = auto_wrap_policy, activation_checkpointing_policy
-        self._reshard_blocks = sharding_strategy == "FULL_SHARD"
+        if not use_orig_params:
+            raise MisconfigurationException("accel never flattens the parameters. Leave use_orig_params out.")
+        if activation_checkpointing and activation_checkpointing_policy:
+            raise MisconfigurationException("activation_checkpointing is activation_checkpointing_policy. Pass one.")
+        self._wrap_policy = auto_wrap_policy
+        self._checkpointing_policy = activation_checkpointing_policy or activation_checkpointing
+        self._layout = fsdp_arguments.Layout(sharding_strategy, device_mesh)
+        self._offloads = fsdp_arguments.offloads(cpu_offload)
+        self._requested_policy = fsdp_arguments.precision_policy(mixed_precision)
+        self._policy = self._requested_policy or MixedPrecisionPolicy()
         self.state_dict_type = state_dict_type
 
     def obstacle(self, accelerator: Accelerator, devices: int) -> str | None:
@@ -65,113 +82,183 @@ class FSDPStrategy(DDPStrategy):
             return "accel does not shard on that device. Pass strategy='auto'."
         return None
 
+    def assign_devices(
+        self, accelerator: Accelerator, parsed: Any, devices: list[torch.device], nodes: int, cluster: Cluster | None
+    ) -> None:
+        super().assign_devices(accelerator, parsed, devices, nodes, cluster)
+        self._shape = self._layout.shape(self.world_size, self.num_nodes)
+        # The accelerator's own strategy knows how to start the vendor's library.
+        own = registry.lookup(accelerator.distributed_strategy or "ddp")
+        vendor = own() if issubclass(own, DDPStrategy) and not issubclass(own, FSDPStrategy) else DDPStrategy()
+        vendor.assign_devices(accelerator, parsed, devices, nodes, cluster)
+        vendor.timeout, vendor.process_group_backend = self.timeout, self.process_group_backend
+        self._vendor = vendor
+
+    def assign_precision(self, precision: str) -> None:
+        dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(precision)
+        # Inputs stay as they are, as on one device: autocast narrows them only where that is safe.
+        own = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+        self._policy = self._requested_policy or own
+
+    # Setting up.
+
+    def join_ranks(self) -> Membership:
+        return self._vendor.join_ranks()
+
+    def init_process_group(self, store: "dist.Store") -> None:
+        self._vendor.init_process_group(store)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self.device_mesh = self._mesh
+        if self._layout.mesh is not None:
+            self.device_mesh = self._layout.mesh
+        elif self._shape is not None:
+            self.device_mesh = self._grid(self._shape, ("replicate", "shard"))
+
+    def has_sharded(self, module: nn.Module) -> bool:
+        return _ROOT in vars(module)
+
+    @contextmanager
+    def configuring(self, module: nn.Module) -> Iterator[None]:
+        """The module may shard itself here, and every rank must cut its shards from the weights of rank 0."""
+        self._share_whole_weights(module)
+        state = self.communicator.broadcast("configuring the model", get_host_state())
+        try:
+            with nullcontext() if self.is_global_zero else PrivateRandomness(state):
+                yield
+        except NotImplementedError as error:
+            if "non-contiguous" not in str(error):
+                raise
+            raise blocks.layout_error("a parameter") from error
+
+    def _share_whole_weights(self, module: nn.Module) -> None:
+        # The model may not fit one device, so it stays where it is until each block has been cut up.
+        tensors = [each for each in (*module.parameters(), *module.buffers()) if not isinstance(each, DTensor)]
+        tensors = [each for each in tensors if not each.is_meta and not nn.parameter.is_lazy(each)]
+        self._check_shapes([(tuple(each.shape), each.is_cpu) for each in tensors])
+        self._broadcast_alike([each for each in tensors if each.is_cpu], self._group.process_group)
+        self._broadcast_alike([each for each in tensors if not each.is_cpu], self._all_devices)
+
     def setup_module(self, module: nn.Module) -> None:
-        if _ROOT not in vars(module):  # It stays sharded, for the next run.
-            vars(module)[_ROOT] = self._shard(module)
+        if not self.has_sharded(module):  # It stays sharded, for the next run.
+            vars(module).update({_ROOT: self._shard(module), _GATHERED_AS: self._policy.param_dtype})
+        if (dtype := vars(module)[_GATHERED_AS]) not in (None, self._policy.param_dtype):
+            raise MisconfigurationException(
+                f"An earlier run sharded this module to be gathered as {dtype}, which torch cannot change. Use that "
+                "run's precision, or build the module again and load a checkpoint."
+            )
         root = vars(module)[_ROOT]
+        blocks.check_coverage(root, self._group.topology.replicas)
         root.lockstep, root.label = self._lockstep, f"sharded model {len(self._modules) + 1}"
+        root.autocast = partial(self.accelerator.autocast, self.root_device)
         root.set_reducing(False)
         self._hold([*self._modules, module])
 
     def _shard(self, module: nn.Module) -> Root:
-        if any(isinstance(layer, FSDPModule) for layer in module.modules()) or any(
-            p.is_meta for p in module.parameters()
-        ):
-            raise MisconfigurationException(
-                "FSDPStrategy shards the module itself, from real weights. Build it on the CPU, do not call "
-                "fully_shard, and name the blocks with auto_wrap_policy."
-            )
-        # The model may not fit one device, so it stays where it is until each block has been cut up.
-        on_host = all(parameter.is_cpu for parameter in module.parameters())
-        self._take_weights_of_rank_zero(module, self._group.process_group if on_host else self._device_group)
+        self._check_models(module)
+        self._share_whole_weights(module)
         if self._checkpointing_policy is not None:
-            for layer in _select(module, self._checkpointing_policy, "activation_checkpointing_policy"):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        chosen = _select(module, self._wrap_policy, "auto_wrap_policy") if self._wrap_policy else _blocks(module)
-        blocks = [block for block in reversed(chosen) if not _shares_weights(block, module)]  # Inner ones first.
-        root = Root(module, blocks, self._mesh, self._reshard_blocks)
+            blocks.recompute_in_backward(module, self._checkpointing_policy)
+        offload = CPUOffloadPolicy(pin_memory=self.accelerator.pins_memory) if self._offloads else OffloadPolicy()
+        options = {"mesh": self._data_mesh(module), "mp_policy": self._policy, "offload_policy": offload}
+        root = blocks.shard(module, self._wrap_policy, self._layout.reshards, self.root_device, **options)
         module.forward = partial(root.run, module.forward, False)  # For calls from hooks, and after the run.
         return root
+
+    def _data_mesh(self, module: nn.Module) -> Any:
+        """The mesh that the module has used itself, if any: an optimizer can fuse only over one."""
+        return next((each.device_mesh for each in module.parameters() if isinstance(each, DTensor)), self.device_mesh)
 
     def teardown(self, module: nn.Module) -> None:
         """The shards stay on their devices: the whole model may not fit anywhere."""
         self._hold([other for other in self._modules if other is not module])
 
+    # The step.
+
     def wrap_step(self, step: Callable[..., Any], module: nn.Module | None = None) -> Callable[..., Any]:
         module = self.lightning_module if module is None else module
         return partial(vars(module)[_ROOT].run, step, module is self.lightning_module)
 
+    def _roots(self) -> list[Root]:
+        return [vars(module)[_ROOT] for module in self._modules]
+
     def _weights(self) -> list[Weight]:
-        return [weight for module in self._modules for weight in vars(module)[_ROOT].weights]
+        return [weight for root in self._roots() for weight in root.weights]
+
+    def release_weights(self) -> None:
+        for root in self._roots():
+            root.release()
+
+    def note_freezing(self) -> None:
+        for weight in self._weights():
+            weight.share_freezing()
+
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
+        def run(tied: Tensor) -> None:
+            Strategy.backward(self, tied, optimizer, *args, **kwargs)
+
+        sharded_backward.backward(loss, self._roots(), self._lockstep, run)
+
+    def skip_backward(self) -> None:
+        sharded_backward.backward(None, self._roots(), self._lockstep, Tensor.backward)
 
     @contextmanager
     def reducing_gradients(self, parameters: list[Tensor], factor: float) -> Iterator[None]:
+        yield
         weights = self._weights()
-        # Kept from FSDP until a pass reaches them, since the ranks may have different ones.
-        for weight in weights:
-            weight.held, weight.whole.grad = weight.whole.grad, None
+        for weight, is_used in zip(weights, self._survey(weights), strict=True):
+            if weight.is_filled and not is_used:  # No rank has had more than zeros to send.
+                weight.shard.grad = None
             weight.is_used = weight.is_filled = False
-        for module in self._modules:
-            vars(module)[_ROOT].set_reducing(True)
-        try:
-            yield
-        finally:
-            for module in self._modules:
-                vars(module)[_ROOT].set_reducing(False)
-        with torch.no_grad(), self._group.waiting("the sum of the gradients"):
-            self._finish_reduction(weights)
-        if (scale := factor * self._group.topology.replicas) != 1:  # FSDP has taken the mean.
+        if not math.isclose(scale := factor * self._group.topology.replicas, 1, rel_tol=1e-15):  # FSDP took the mean.
             scale_gradients(parameters, scale)
 
-    def _finish_reduction(self, weights: list[Weight]) -> None:
-        """Average the earlier gradients that the pass did not reach, and drop those that only had zeros filled in."""
-        for weight, (is_used, is_held) in zip(weights, self._survey(weights), strict=True):
-            shard, held, weight.held = weight.shard, weight.held, None
-            if is_held:
-                total = weight.whole.new_zeros(shard.shape) if held is None else held.contiguous()
-                dist.all_reduce(total, group=self._device_group)
-                if shard.grad is None:
-                    shard.grad = torch.zeros_like(shard)
-                shard.grad.to_local().add_(weight.own_part(total), alpha=1 / self._group.topology.replicas)
-            elif weight.is_filled and not is_used:
-                shard.grad = None
+    def _survey(self, weights: list[Weight]) -> list[bool]:
+        with self._group.waiting("the sum of the gradients"):
+            return shard_checks.survey(weights, self._lockstep, self._check_replicas)
 
-    def _survey(self, weights: list[Weight]) -> list[list[float]]:
-        """For each weight, on how many ranks it is used and held.
+    def backward_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
+        whole = {weight.shard: weight.whole for weight in self._weights()}
+        return [whole.get(parameter, parameter) for parameter in parameters]
 
-        The same message carries the first values of two shards. On some devices torch draws a shard's random numbers
-        as if it were the whole, so ranks that are seeded alike fill a re-initialised layer with copies of one part.
-        """
-        if not weights:
-            return []
-        replica = self._group.topology.replica
-        rows = [[weight.is_used, weight.held is not None, *[0] * (2 * _SAMPLE)] for weight in weights]
-        message = torch.tensor(rows, dtype=torch.float32, device=self.root_device)
-        for row, weight in zip(message, weights if replica < 2 else (), strict=False):
-            sample = weight.shard.to_local().detach().flatten()[:_SAMPLE].real
-            row[2 + replica * _SAMPLE :][: len(sample)] = sample
-        dist.all_reduce(message, group=self._device_group)
-        sums = message.tolist()
-        for weight, (_, _, *values) in zip(weights, sums, strict=True):
-            repeats = values[:_SAMPLE] == values[_SAMPLE:] and len(set(values)) > _SAMPLE - 2
-            if repeats and weight.repeats is False and self._check_replicas:
-                raise on_all_ranks(
-                    RankMismatchError(
-                        f"The shards of {weight.name} have become copies of each other. The usual cause is "
-                        "re-initialising a sharded layer in a hook where the ranks draw the same random numbers. Draw "
-                        "the whole tensor, and copy in distribute_tensor(whole, p.device_mesh, p.placements). If the "
-                        "copies are intended, pass check_replicas=False to the strategy."
-                    )
-                )
-            weight.repeats = repeats
-        return [row[:2] for row in sums]
+    def _norm(self, gradients: list[Tensor], order: float) -> Tensor:
+        with self._group.waiting("the norm of the gradients"):
+            return total_norm(gradients, float(order), self._all_devices, self.root_device)
+
+    def groups_to_unscale(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        gradients = _gradients(optimizer)
+        largest = self._norm(gradients, math.inf)  # So that all ranks see an overflow in any shard.
+        return [{"params": [holder_of(each) for each in (*gradients, largest) if local(each).numel()]}]
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module | None,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+    ) -> Tensor:
+        norm = self._norm(gradients := _gradients(optimizer), norm_type)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError("The gradients' norm is non-finite. Pass error_if_nonfinite=False to clip them anyway.")
+        nn.utils.clip_grads_with_norm_(list(map(holder_of, gradients)), max_norm, norm)
+        return norm
+
+    def clip_gradients_value(self, module: nn.Module | None, optimizer: Optimizer, clip_val: float) -> None:
+        if gradients := _gradients(optimizer):
+            nn.utils.clip_grad_value_(list(map(holder_of, gradients)), clip_val)
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         super().check_optimizers(optimizers)
         for weight in (weights := self._weights()):
             weight.repeats = None  # Whatever the run starts from is intended.
-        with self._group.waiting("comparing the shards"):
-            self._survey(weights)
+        self._survey(weights)
+
+    def check_weights(self, module: nn.Module) -> None:
+        super().check_weights(module)
+        if self._check_replicas and self.has_sharded(module):
+            shard_checks.compare_copies(vars(module)[_ROOT].weights, self._group)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None
@@ -181,42 +268,13 @@ class FSDPStrategy(DDPStrategy):
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
-    def accumulating_parameters(self, parameters: list[Tensor]) -> list[Tensor]:
-        whole = {weight.shard: weight.whole for weight in self._weights()}
-        return [whole.get(parameter, parameter) for parameter in parameters]
+
+class OffloadingFSDPStrategy(FSDPStrategy):
+    """What the name "fsdp_cpu_offload" stands for."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"cpu_offload": True, **kwargs})
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    found = []
-    for child in module.children():
-        if isinstance(child, _CONTAINERS):
-            for member in child.children():
-                if isinstance(member, (nn.ModuleList, nn.ModuleDict)):  # These have no forward to gather around.
-                    found += _blocks(nn.ModuleList([member]))
-                elif next(member.parameters(), None) is not None and type(member).forward is not nn.Module.forward:
-                    found.append(member)
-        else:
-            found += _blocks(child)
-    return list(dict.fromkeys(found))
-
-
-def _select(module: nn.Module, policy: Policy, argument: str) -> list[nn.Module]:
-    def matches(layer: nn.Module) -> bool:
-        if isinstance(policy, type):
-            return isinstance(layer, policy)
-        if callable(policy):
-            return policy(layer)
-        names = {name for cls in type(layer).__mro__ for name in (cls.__name__, f"{cls.__module__}.{cls.__name__}")}
-        return any(kind in names if isinstance(kind, str) else isinstance(layer, kind) for kind in policy)
-
-    if chosen := [layer for layer in module.modules() if layer is not module and matches(layer)]:
-        return chosen
-    kinds = ", ".join(sorted({type(layer).__name__ for layer in module.modules()}))
-    raise MisconfigurationException(f"{argument} matches no layer of the model, which has: {kinds}.")
-
-
-def _shares_weights(block: nn.Module, module: nn.Module) -> bool:
-    """A weight that is also used outside its block has to stay with the root, which is gathered all step long."""
-    inside = set(block.modules())
-    own = set(block.parameters())
-    return any(own.intersection(layer.parameters(recurse=False)) for layer in module.modules() if layer not in inside)
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]

@@ -8,7 +8,15 @@ from accel.errors import MisconfigurationException, did_you_mean
 from accel.strategies.base import SingleDeviceStrategy, Strategy
 
 DDP_NAMES = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
-_BUILT_IN = ("ddp", "ccl", "hccl", "fsdp", "xla")
+_BUILT_IN = {
+    "ddp": "ddp.DDPStrategy",
+    "ccl": "ccl.CCLStrategy",
+    "hccl": "hccl.HCCLStrategy",
+    "fsdp": "fsdp.FSDPStrategy",
+    "fsdp_cpu_offload": "fsdp.OffloadingFSDPStrategy",
+    "model_parallel": "model_parallel.ModelParallelStrategy",
+    "xla": "xla.XLAStrategy",
+}
 _LACKING = {"ddp_": "ddp", "deepspeed": "fsdp", "fsdp_": "fsdp", "dp": "ddp", "single_": "auto"}
 _registered: dict[str, type[Strategy]] = {"single_device": SingleDeviceStrategy}
 
@@ -34,7 +42,8 @@ def lookup(name: str) -> type[Strategy]:
     if key in _registered:
         return _registered[key]
     if key in _BUILT_IN:
-        return getattr(import_module(f"accel.strategies.{key}"), f"{key.upper()}Strategy")
+        module, _, cls = _BUILT_IN[key].partition(".")
+        return getattr(import_module(f"accel.strategies.{module}"), cls)
     plugins = _plugins()
     if key in plugins:
         try:

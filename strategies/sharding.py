@@ -1,252 +1,193 @@
-"""What accel adds around `fully_shard`, which assumes that all ranks run the same code and change no weight in it."""
+"""A sharded module: its steps, which may branch, write to the weights, and run backward passes of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 
-from accel.data.batches import leaves
-from accel.distributed.graph import mark
+from accel.data.batches import map_tensors
 from accel.distributed.lockstep import Lockstep, Schedule
-from accel.errors import MisconfigurationException
-from accel.internals import version
+from accel.errors import MisconfigurationException, on_all_ranks
+from accel.strategies.shards import Weight
+from accel.strategies.units import Unit
 
-_ANCHOR = "accel_anchor"
-BRANCH_ADVICE = (
-    "Under FSDP all ranks must train the same sharded blocks in a step. Leave a layer that only some batches use out "
-    "of auto_wrap_policy: it then stays with the root, which any rank may use or skip. Or use strategy='ddp'."
-)
-
-
-class Weight:
-    """One parameter: the shard that the optimizer has, and the whole that a forward pass sees while it is gathered."""
-
-    def __init__(self, name: str, shard: Any, whole: Tensor) -> None:
-        self.name, self.shard, self.whole = name, shard, whole
-        self.held: Tensor | None = None
-        """This rank's gradient from earlier passes, while it waits to be summed."""
-        self.is_used = self.is_filled = False
-        """Whether this rank had a gradient in the current reducing pass, and whether it sent zeros instead."""
-        self.repeats: bool | None = None
-        """Whether two ranks' shards began with the same values when last compared."""
-        self.change: Tensor | None = None
-        """A checksum of what the current step has done to the whole."""
-        self._gathered = whole.data
-        self._storage = shard.untyped_storage()
-        self._before: tuple[Tensor, Tensor, int | None] | None = None
-
-    def own_part(self, whole: Tensor) -> Tensor:
-        mesh = self.shard.device_mesh
-        rows = -(-len(whole) // mesh.size())
-        return whole[mesh.get_local_rank() * rows :][:rows]
-
-    def note_values(self) -> None:
-        self._before = self.own_part(self._gathered).clone(), _bit_sum(self._gathered), version(self.shard)
-
-    def keep_changes(self, in_step: bool) -> None:
-        """Copy into the shard what was written to the whole since `note_values`, which FSDP would throw away."""
-        assert self._before is not None
-        (before, checksum, shard_version), self._before = self._before, None
-        if in_step and version(self.shard) != shard_version:
-            raise MisconfigurationException(
-                f"The step changed a shard of {self.name} while FSDP had the whole gathered, so the step did not see "
-                "the change. Reach the parameter through its module, not through an optimizer or a list made earlier."
-            )
-        if self.whole.data_ptr() != self._gathered.data_ptr():  # After `weight.data = ...`.
-            self.whole.data = self._gathered.copy_(self.whole)
-        after, local = self.own_part(self._gathered), self.shard.to_local().data
-        torch.where(after != before, after, local, out=local)
-        change = _bit_sum(self._gathered) - checksum
-        self.change = change if self.change is None else self.change + change
-
-    def check_shard(self) -> None:
-        if self.shard.untyped_storage() is not self._storage:
-            self._storage = self.shard.untyped_storage()
-            raise MisconfigurationException(
-                f"Something assigned to {self.name}.data, which torch ignores for a parameter that FSDP has sharded. "
-                "Update it in place, with copy_, lerp_ or clamp_ under torch.no_grad()."
-            )
-
-    def prepare_reduction(self) -> None:
-        """FSDP sums only the gradients that exist, so each rank must bring one for every trained parameter."""
-        whole, held, self.held = self.whole, self.held, None
-        if held is not None:
-            whole.grad = held if whole.grad is None else whole.grad.add_(held)
-        self.is_used |= whole.grad is not None or (self.shard.grad is not None and not self.is_filled)
-        if whole.grad is None and whole.requires_grad:
-            whole.grad, self.is_filled = whole.new_zeros(whole.shape), True
-
-
-class Unit:
-    """A module whose parameters are gathered together, around its forward.
-
-    FSDP sums a unit's gradients when backward reaches the unit's inputs, or else at the very end. That would depend on
-    whether this rank's inputs require a gradient, so each call gets an extra input that always does: its anchor.
-    """
-
-    def __init__(self, root: "Root", module: Any, name: str, mesh: DeviceMesh, reshard: bool) -> None:
-        self.module, self.name, self.reshard = module, name, reshard
-        self.is_running = False
-        self._root, self._index, self._anchor = root, len(root.units), None
-        names = [name for name, _ in module.named_parameters()]
-        # The order of the hooks: _before_gather, FSDP's, _after_gather, forward, _before_reshard, FSDP's.
-        module.register_forward_pre_hook(self._after_gather, prepend=True, with_kwargs=True)
-        module.register_forward_hook(self._before_reshard)
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
-        module.register_forward_pre_hook(self._before_gather, prepend=True, with_kwargs=True)
-        shards = list(module.parameters())
-        module.unshard()
-        self.weights = [
-            Weight(own.removeprefix("module.") if module is root else f"{name}.{own}", shard, whole)
-            for own, shard, whole in zip(names, shards, module.parameters(), strict=True)
-            if whole is not shard  # The others belong to inner units.
-        ]
-        module.reshard()
-
-    def note_values(self) -> None:
-        with torch.no_grad():
-            for weight in self.weights:
-                weight.note_values()
-
-    def keep_changes(self) -> None:
-        with torch.no_grad():
-            for weight in self.weights:
-                weight.keep_changes(self._root.in_trainer_step)
-
-    def serve(self) -> None:
-        """Take part in a gather that another rank needs."""
-        if self.is_running and self.reshard:
-            self.keep_changes()
-            self.module.reshard()
-        self.module.unshard()
-        if self.is_running or not self.reshard:
-            self._stay_gathered()
-        else:
-            self.module.reshard()
-
-    def _stay_gathered(self) -> None:
-        if self not in self._root.gathered:
-            self.note_values()
-        if not self.reshard and self._root.schedule is not None:
-            self._root.gathered[self] = None
-
-    @torch.compiler.disable
-    def _before_gather(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._root.schedule is not None and module is not self._root:
-            self._root.schedule.enter(self._index)
-        if not torch.is_grad_enabled():
-            return None
-        return args, {**kwargs, _ANCHOR: torch.zeros((), device=self._root.lockstep.device, requires_grad=True)}
-
-    @torch.compiler.disable
-    def _after_gather(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._anchor = anchor = kwargs.pop(_ANCHOR, None)
-        if anchor is not None and anchor.grad_fn is not None:  # FSDP's node, which sums the gradients.
-            anchor.grad_fn.register_prehook(self._before_reduction)
-        self.is_running = True
-        self._stay_gathered()
-        return args, kwargs
-
-    @torch.compiler.disable
-    def _before_reshard(self, module: nn.Module, args: Any, output: Any) -> None:
-        self.is_running = False
-        if self not in self._root.gathered:
-            self.keep_changes()
-        anchor, self._anchor = self._anchor, None
-        if anchor is not None:
-            outputs = (leaf for leaf in leaves(output) if isinstance(leaf, Tensor))
-            mark(outputs, f"{self.name} (call {self._root.calls} of {self._root.label})", anchor)
-
-    def _before_reduction(self, gradients: Any) -> None:
-        for weight in self.weights if self._root.reduces else ():
-            weight.prepare_reduction()
+_FULL_WIDTH = "Pass mixed_precision=False to the strategy, which gathers float32 and takes more memory."
 
 
 class Root(nn.Module):
-    """FSDP gathers weights around a `forward`, and steps need not call theirs. So the step is this one's forward."""
+    """FSDP gathers weights around a `forward`, and steps need not call theirs. So the step is this one's forward.
 
-    def __init__(self, module: nn.Module, blocks: list[nn.Module], mesh: DeviceMesh, reshard: bool) -> None:
+    The last unit has the weights outside all blocks.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self.names = {layer: name for name, layer in module.named_modules()}
         self.lockstep: Lockstep
+        self.autocast: Callable[[torch.dtype], AbstractContextManager[Any]]
         self.label, self.calls = "", 0
-        self.schedule: Schedule | None = None
-        self.in_trainer_step = self.reduces = False
-        self.gathered: dict[Unit, None] = {}
-        """The blocks of the running step that keep their weights until backward."""
-        self._expected: dict[str, list[int]] = {}
         self.units: list[Unit] = []
-        names = {layer: name for name, layer in module.named_modules()}
-        for block in blocks:
-            self.units.append(Unit(self, block, names[block], mesh, reshard))
-        self.units.append(Unit(self, self, type(module).__name__, mesh, True))
-        self.weights = [weight for unit in self.units for weight in unit.weights]
+        self.weights: list[Weight] = []
+        self.narrow_dtype: torch.dtype | None = None
+        """The dtype of the gathered weights, where it is not the shards'."""
+        self.schedule: Schedule | None = None
+        self.in_trainer_step = self.steps_by_hand = self.reduces = False
+        self.is_irregular = False
+        """Whether the ranks have run different blocks since the last backward pass."""
+        self.request: Callable[[Unit, bool], None] | None = None
+        """In a backward pass that the ranks do not run alike: asks all for a unit's gather, or with True its sum."""
+        self._expected: dict[str, list[int]] = {}
+        self._gathers_on_demand = False
+
+    def add(self, unit: Unit) -> None:
+        self.units.append(unit)
+        self.weights += unit.weights
+        narrowed = (weight.whole.dtype for weight in unit.weights if weight.whole.itemsize < weight.shard.itemsize)
+        self.narrow_dtype = next(narrowed, self.narrow_dtype)
 
     def forward(self, step: Callable[[], Any]) -> Any:
         return step()
 
     def set_reducing(self, reduces: bool) -> None:
         self.reduces = reduces
-        self.set_requires_gradient_sync(reduces)  # type: ignore[operator]
+        for unit in self.units:
+            unit.module.set_requires_gradient_sync(reduces, recurse=False)
 
     def run(self, step: Callable[..., Any], in_trainer_step: bool, /, *args: Any, **kwargs: Any) -> Any:
         """Call `step` with the root's weights gathered. All ranks do so together."""
         if self.schedule is not None:
+            self._gather_on_demand()
             return step(*args, **kwargs)
+        if self.narrow_dtype and not torch.is_autocast_enabled(self.lockstep.device.type):  # A call from a hook.
+            with self.autocast(self.narrow_dtype):
+                result = self._run(step, in_trainer_step, args, kwargs)
+            return map_tensors(result, lambda tensor: tensor.float() if tensor.dtype == self.narrow_dtype else tensor)
+        return self._run(step, in_trainer_step, args, kwargs)
+
+    def _run(self, step: Callable[..., Any], in_trainer_step: bool, args: Any, kwargs: Any) -> Any:
         trains = torch.is_grad_enabled()
         what = f"{getattr(step, '__name__', 'a call')} of {self.label}{'' if trains else ' under no_grad'}"
         if not in_trainer_step:  # Nothing else says that the other ranks have made this call too.
             self.lockstep.group.sum(what)
         self.calls += 1
+        self.release()  # A call without a backward pass may have left weights gathered, which are old by now.
         for weight in self.weights:
             weight.check_shard()
             weight.change = None
         try:
             with self.lockstep.step(self._expected.get(what, ()), lambda index: self.units[index].serve()) as schedule:
                 self.schedule, self.in_trainer_step = schedule, in_trainer_step
+                self.steps_by_hand = in_trainer_step and not self.module.automatic_optimization
                 result = self(lambda: step(*args, **kwargs))
-            for unit in self.gathered:
+            for unit in self.units:
                 unit.keep_changes()
-                if not trains:
+                if unit.reshard or not trains:
                     unit.module.reshard()
         except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" not in str(error):
-                raise
-            raise MisconfigurationException(
-                "Under FSDP a block's weights are whole only inside its own forward, and the step combined a shard "
-                "with an ordinary tensor. Move that code into the block or into a hook such as on_train_batch_end, or "
-                "leave the layer out of auto_wrap_policy."
-            ) from error
+            if explanation := self._explain(str(error)):
+                raise MisconfigurationException(explanation) from error
+            raise
         finally:
-            self.schedule, self.in_trainer_step, self.gathered = None, False, {}
+            self.schedule, self.in_trainer_step, self.steps_by_hand = None, False, False
             for unit in self.units:
-                unit.is_running = False
+                unit.forget_step()
         if schedule.is_uniform:
             self._expected[what] = schedule.history
-        elif trains:  # FSDP prefetches in backward by what this rank ran in forward.
-            names = [self.units[index].name if index >= 0 else "no further block" for index in schedule.history]
-            raise self.lockstep.difference("the blocks that they ran", names, BRANCH_ADVICE)
+        self.is_irregular |= trains and not schedule.is_uniform
         self._check_changes()
         return result
+
+    def _explain(self, error: str) -> str | None:
+        if "mixed torch.Tensor and DTensor" in error:
+            return (
+                "Under FSDP a block's weights are whole only inside its own forward, and the step combined a shard "
+                "with an ordinary tensor. Move that code into the block or into a hook such as on_train_batch_end, or "
+                "leave the layer out of auto_wrap_policy. After manual_backward or an optimizer's step, the other "
+                "weights are shards too, until their layer is called. Under tensor parallelism, check the plan."
+            )
+        if self.steps_by_hand and "more than one element of the written-to tensor" in error:
+            return (
+                f"{error}\nUnder FSDP the gradients belong to the shards, and a step sees gathered weights until its "
+                "backward pass. Use self.manual_backward and self.clip_gradients, or the optimizer's parameters."
+            )
+        if self.narrow_dtype and any(word in error.lower() for word in ("dtype", "scalar type", "weight type")):
+            return (
+                f"{error}\nFSDP gathers the weights as {self.narrow_dtype}. If this operation needs them in float32, "
+                f"cast them there with .float(). Or: {_FULL_WIDTH}"
+            )
+        return None
+
+    # Backward passes and optimizer steps inside a step.
+
+    def release(self) -> None:
+        """Put the shards in the layers, for the optimizer to change."""
+        if self.schedule is not None:
+            self.settle()
+        for unit in self.units:
+            unit.module.reshard()
+
+    def settle(self) -> None:
+        """The weights that are gathered now are about to be freed, in the middle of a step."""
+        for unit in self.units:
+            unit.keep_changes()
+        if not self._gathers_on_demand:
+            self._gathers_on_demand = True
+            own = {weight.name for weight in self.units[-1].weights}
+            paths = {name.rsplit(".", depth)[0] for name in own for depth in range(1, name.count(".") + 1)}
+            for layer, name in self.names.items():
+                if name in paths:
+                    layer.register_forward_pre_hook(self._gather_on_demand, prepend=True)
+
+    @torch.compiler.disable
+    def _gather_on_demand(self, *_: Any) -> None:
+        """Not sooner, so that `clip_grad_norm_(self.parameters())` after a backward pass finds the gradients."""
+        if self.schedule is not None and (own := self.units[-1]).weights and not own.is_gathered:
+            self.schedule.enter(own.index)
+            own.serve()
+
+    @contextmanager
+    def interrupted(self, loss: Tensor) -> Iterator[Tensor]:
+        """For a backward pass inside a step. Gives the loss as if the step had returned it."""
+        schedule = self.schedule
+        assert schedule is not None
+        schedule.meet("a backward pass")
+        self.is_irregular |= not schedule.is_uniform
+        loss = self(loss.clone)
+        self.settle()
+        self.schedule, self.steps_by_hand, by_hand = None, False, self.steps_by_hand
+        try:
+            yield loss
+        finally:
+            self.schedule, self.steps_by_hand = schedule, by_hand
+
+    # Writes to the weights.
 
     def _check_changes(self) -> None:
         """Each rank keeps its own part of an update, which is right only if all made the same update."""
         for weight in self.weights:
             weight.check_shard()
-        changes = {weight.name: weight.change for weight in self.weights if weight.change is not None}
-        total = torch.stack([torch.zeros((), dtype=torch.int32, device=self.lockstep.device), *changes.values()]).sum()
-        if not self.lockstep.agree("comparing in-place updates", total):
-            names = [f"a change to {name} with checksum {int(change)}" for name, change in changes.items() if change]
+        changed = [(weight, weight.change) for weight in self.weights if weight.change is not None]
+        zero = torch.zeros((), dtype=torch.int32, device=self.lockstep.device)
+        total = torch.stack([zero, *(change for _, change in changed)]).sum()
+        lost = torch.stack([zero, *(change for weight, change in changed if not weight.is_exact)]).any()
+        lowest, highest = self.lockstep.extremes_on_device("comparing in-place updates", total, lost)
+        if highest[1]:
+            own = [weight.name for weight, change in changed if not weight.is_exact and change]
+            name = next(name for names in self.lockstep.group.gather("a lost update", own) for name in names)
+            raise on_all_ranks(
+                MisconfigurationException(
+                    f"The step wrote to {name} while it was gathered. That is a copy in 16 bits, or off the host under "
+                    "cpu_offload, so the shard cannot take the update. Move it into a hook such as "
+                    f"on_train_batch_end. Or, without cpu_offload: {_FULL_WIDTH}"
+                )
+            )
+        if lowest != highest:
+            names = [f"a change to {weight.name} with checksum {int(change)}" for weight, change in changed if change]
             advice = (
                 "Under FSDP an in-place update must be the same on every rank, so it cannot depend on the rank's own "
                 "batch or random numbers. Combine the ranks' values first, with trainer.strategy.reduce or broadcast."
             )
             raise self.lockstep.difference("what they wrote to the weights", names, advice)
-
-
-def _bit_sum(tensor: Tensor) -> Tensor:
-    bits = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
-    return tensor.reshape(-1).view(bits).sum(dtype=torch.int32)

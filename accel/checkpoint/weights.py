@@ -23,7 +23,10 @@ def is_sharded(tensor: Any) -> bool:
 
 def whole(tensor: Any) -> Any:
     """For a sharded tensor, all ranks call this together."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    kind = tensor.device_mesh.device_type  # An offloaded shard is on the host, where the mesh cannot send it from.
+    return (tensor if tensor.device.type == kind else tensor.to(kind)).full_tensor()
 
 
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
@@ -79,6 +82,5 @@ def sharded_like(like: Any, value: Any) -> Any:
         return value
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(
-        value if like.is_meta else value.to(like.device), like.device_mesh, like.placements, src_data_rank=None
-    )
+    shard = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+    return shard if like.is_meta else shard.to(like.device)

@@ -202,14 +202,15 @@ class Stream:
         spare = source.spare() if self._pad and not first else None
         left = max(0, (source.length() or 0) - position) if source.knows_length else None
         own = _Opening(fingerprint(first and first.batch), bool(first), not first or first.last, bool(spare), left)
-        ranks = self._communicator.gather("comparing the first batches", own)
+        ranks = self._communicator.gather_replicas("comparing the first batches", own)
         if len({rank.mark for rank in ranks}) == 1 and own.mark:
             warn(
                 "Every rank read the same first batch, so each sample probably counts once per rank. An iterable "
                 "dataset must shard itself, by trainer.global_rank and trainer.world_size."
             )
         rounds = chain([first], rounds) if first else iter(())
-        holders = [index for index, rank in enumerate(ranks) if rank.present]
+        stride = self._communicator.topology.ranks_per_replica
+        holders = [index * stride for index, rank in enumerate(ranks) if rank.present]
         if not self._pad or not holders:
             yield from rounds
             return

@@ -30,6 +30,10 @@ class Communicator:
         """Every rank's object, on every rank."""
         return [obj]
 
+    def gather_replicas(self, what: str, obj: T) -> list[T]:
+        """Each replica's object, on every rank. The ranks of a replica have the same, which must count once."""
+        return self.topology.one_per_replica(self.gather(what, obj))
+
     def gather_to_rank_zero(self, what: str, obj: T) -> list[T]:
         """Every rank's object on rank 0, and an empty list on the others."""
         return [obj]

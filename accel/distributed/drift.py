@@ -43,7 +43,7 @@ def compare_optimizers(optimizers: Sequence[Optimizer], modules: list[nn.Module]
 
 
 def compare_weights(weights: Mapping[str, Tensor], communicator: Communicator) -> None:
-    sums = [_checksum(weight) for weight in weights.values()]
+    sums = [checksum(weight) for weight in weights.values()]
     values = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
     facts = dict(zip(weights, map(str, values), strict=True))
     if difference := _first_difference("comparing the weights", facts, communicator):
@@ -59,7 +59,7 @@ def compare_weights(weights: Mapping[str, Tensor], communicator: Communicator) -
         )
 
 
-def _checksum(weight: Tensor) -> Tensor:
+def checksum(weight: Tensor) -> Tensor:
     """A sum of the bits, weighted by position. Integers add up alike in any order, and all NaNs count as one value."""
     flat = (weight.detach() if weight.layout == torch.strided else weight.detach().to_dense()).reshape(-1)
     total = torch.zeros((), dtype=torch.int32, device=weight.device)

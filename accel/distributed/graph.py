@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -33,6 +34,12 @@ def marks_behind(loss: Tensor) -> list[Mark]:
     return [found[order] for order in sorted(found)]
 
 
+def tied(loss: Tensor, marks: list[Mark]) -> Tensor:
+    """The loss, with a backward pass that reaches the marks' anchors too."""
+    anchors = [note.anchor for note in marks if note.anchor is not None]
+    return _Tie.apply(loss, *anchors) if anchors else loss
+
+
 def python_functions(loss: Tensor) -> set[str]:
     """The names of the graph's hand-written autograd Functions, whose backward may do anything."""
     names = {type(node).__name__ for node in _nodes(loss) if isinstance(node, BackwardCFunction)}
@@ -48,3 +55,15 @@ def _nodes(loss: Tensor) -> list[Any]:
                 seen.add(following)
                 nodes.append(following)
     return nodes
+
+
+class _Tie(torch.autograd.Function):
+    """The loss, with a backward pass that also visits the nodes behind the other tensors, and adds nothing to them."""
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, *others: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(context.needs_input_grad) - 1)

@@ -17,7 +17,7 @@ from accel.distributed.group import Group
 from accel.errors import RankMismatchError, on_all_ranks
 
 _MEETING = -1
-_LIMIT = 2**30
+LIMIT = 2**30
 """Numbers in a message stay below this, since some devices compute in 32 bits."""
 
 
@@ -51,7 +51,7 @@ class Schedule:
         while self._ahead and (expected := self._ahead.popleft()) != _MEETING:
             self._serve(expected)
         while True:
-            lowest, highest = self._lockstep.extremes(what, _MEETING, _code(what), _code(self.history))
+            lowest, highest = self._lockstep.extremes(what, _MEETING, code_of(what), code_of(self.history))
             if highest[0] == _MEETING:
                 break
             self._serve(highest[0])
@@ -85,14 +85,14 @@ class Lockstep:
         """The lowest and the highest of each number over the ranks."""
         return self._extremes(what, torch.tensor(numbers, dtype=torch.int32, device=self.device))
 
-    def agree(self, what: str, number: Tensor) -> bool:
-        """Whether an integer on the device is the same on all ranks."""
-        lowest, highest = self._extremes(what, (number % _LIMIT).to(torch.int32).expand(3))
-        return lowest == highest
+    def extremes_on_device(self, what: str, first: Tensor, second: Tensor) -> tuple[list[int], list[int]]:
+        """The same for two integers that are on the device, modulo `LIMIT`."""
+        numbers = [(number.to(torch.int32) % LIMIT) for number in (first, second, second)]
+        return self._extremes(what, torch.stack(numbers))
 
     def require_same(self, what: str, names: list[str], advice: str) -> None:
         """Stop all ranks unless each has the same list, naming an entry that differs."""
-        lowest, highest = self.extremes(what, _code(names), 0, 0)
+        lowest, highest = self.extremes(what, code_of(names), 0, 0)
         if lowest != highest:
             raise self.difference(what, names, advice)
 
@@ -114,5 +114,5 @@ class Lockstep:
         return [-number for number in negated], highest
 
 
-def _code(value: object) -> int:
-    return zlib.crc32(repr(value).encode()) % _LIMIT
+def code_of(value: object) -> int:
+    return zlib.crc32(repr(value).encode()) % LIMIT

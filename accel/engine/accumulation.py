@@ -11,8 +11,8 @@ from accel.errors import MisconfigurationException
 from accel.strategies.base import scale_gradients
 
 _NO_SKIPPING = (
-    "training_step returned None, but {} every rank must run the backward pass. To skip a batch, return "
-    "{{'loss': loss, 'weight': 0}}."
+    "training_step returned None, but with sync_batchnorm or sync_grads every rank must run the backward pass. To skip "
+    "a batch, return {'loss': loss, 'weight': 0}."
 )
 
 
@@ -56,8 +56,6 @@ class Window:
     def backward(
         self, loss: Tensor | None, weight: float, parameters: list[Tensor], closes: bool, flags: tuple[float, ...]
     ) -> None:
-        if loss is None and self._strategy.sharded:
-            raise MisconfigurationException(_NO_SKIPPING.format("under FSDP"))
         self.weight += weight
         if self._step.topology.world_size == 1:
             self.total_weight, usual = self.weight, weight
@@ -67,18 +65,23 @@ class Window:
             usual = self._last_unit
         if usual > self._unit:
             if self._unit:
-                scale_gradients(self._strategy.accumulating_parameters(parameters), self._unit / usual)
+                scale_gradients(parameters, self._unit / usual)
             self._unit = usual
         if loss is not None and (divisor := self.size * self._unit / weight if weight else torch.inf) != 1:
             loss = loss / divisor
         factor = self.size * self._unit / (self.total_weight or torch.inf) if closes else None
+        if loss is None:
+            self._strategy.skip_backward()
         self._step.backward(loss, parameters, weight > 0, factor)
 
     def _must_agree(self) -> bool:
         """Inside a window the last unit will do, unless there is none or a far larger weight could overflow."""
-        # A rank that skipped a pass with collectives in it would leave the others waiting.
-        must_not_skip = self._strategy.communicates_in_backward and not self._strategy.sharded
-        return not self._last_unit or self._overflows_easily or must_not_skip
+        return not self._last_unit or self._overflows_easily or self._must_not_skip
+
+    @property
+    def _must_not_skip(self) -> bool:
+        """A rank that skipped a pass with collectives would leave the others waiting. Under FSDP it serves them."""
+        return self._strategy.communicates_in_backward and not self._strategy.sharded
 
     def _exchange(self, parameters: list[Tensor], weight: float, skips: bool, flags: tuple[float, ...]) -> float:
         """The one exchange of a step. Returns the mean of the ranks' weights, in which the large ones count most."""
@@ -86,32 +89,42 @@ class Window:
         total, weights, squares, skipping, *self.flag_sums = self._step.exchange(
             "a training step", parameters, self.weight, weight, weight**2, skips, *flags
         )
-        if self._strategy.communicates_in_backward and 0 < skipping < topology.world_size:
-            raise MisconfigurationException(_NO_SKIPPING.format("with sync_batchnorm or sync_grads"))
+        if self._must_not_skip and 0 < skipping < topology.world_size:
+            raise MisconfigurationException(_NO_SKIPPING)
         self.total_weight = total * topology.replicas / topology.world_size
         self._last_unit = max(self._unit, squares / weights if weights else 0.0) or self._last_unit
         return self._last_unit if weights else 0.0
 
     def state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
         """All ranks call this together."""
-        window = None
+        window = mean = None
         if self.batches:
             held_gradients.shrink(self._strategy, parameters)
             gradients = held_gradients.of(self._strategy, parameters)
             window = {"unit": self._unit, "weight": self.weight, "size": self.size, "gradients": gradients}
-        return {"window": window, "batches_in_window": self.batches, "last_unit": self._last_unit}
+            mean = [parameter.grad for parameter in parameters] if self._strategy.sharded else None
+        own = {"window": window, "batches_in_window": self.batches, "last_unit": self._last_unit}
+        return {**own, "sharded_gradients": mean}
 
     def load_state_dict(
-        self, own: dict[str, Any], shares: list[dict[str, Any]], parameters: list[Tensor], size: int | None
+        self, saved: list[dict[str, Any]], mean: list[Any] | None, parameters: list[Tensor], size: int | None
     ) -> None:
-        """`shares` are the saved ranks whose sums this rank takes over. Without `size`, the window keeps its own."""
+        """`saved` has each saved replica's state, and `mean` a sharded run's gradients.
+
+        Without `size`, the window keeps its own.
+        """
+        topology = self._step.topology
+        own = saved[topology.replica % len(saved)]
         self._last_unit = own.get("last_unit", 0.0)
         if own["window"] is None:
             return
-        windows = [share["window"] for share in shares]
+        windows = [share["window"] for share in saved]
         self.batches, self.size = own["batches_in_window"], size or own["window"]["size"]
-        self._unit = max(window["unit"] for window in (own["window"], *windows))
-        self.weight = sum(window["weight"] for window in windows)
-        for window in windows if self._unit else ():
-            scale = window["unit"] * window["size"] / (self._unit * self.size)
-            held_gradients.add(self._strategy, parameters, window["gradients"], scale)
+        self._unit = max(window["unit"] for window in windows)
+        self.weight = sum(window["weight"] for window in windows[topology.replica :: topology.replicas])
+        if not self._unit:
+            return
+        shares = [(each["gradients"], each["unit"] * each["size"] / (self._unit * self.size)) for each in windows]
+        held_gradients.restore(self._strategy, parameters, shares)
+        if mean is not None:
+            held_gradients.add(parameters, mean, shares[0][1] * len(saved) / topology.replicas)

@@ -69,7 +69,7 @@ class EngineCore:
 
     def start_training(self) -> Step:
         device = self.strategy.root_device
-        scaler = LossScaler(self.accelerator.grad_scaler(device)) if self.plan.loss_scaling else None
+        scaler = LossScaler(self.accelerator.grad_scaler(device), self.strategy) if self.plan.loss_scaling else None
         self.step = Step(self.strategy, scaler)
         return self.step
 

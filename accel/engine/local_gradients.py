@@ -34,7 +34,7 @@ class LocalGradients:
         self._pending = False
 
     def watch(self, parameters: list[Tensor]) -> None:
-        for parameter in self._strategy.accumulating_parameters(parameters):
+        for parameter in self._strategy.backward_parameters(parameters):
             if parameter not in self._hooks and (parameter.is_floating_point() or parameter.is_complex()):
                 trained = parameter.requires_grad  # A frozen one may thaw later, and only a trained one takes a hook.
                 self._hooks[parameter] = parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel.strategies.base import parameters_of
+from accel.strategies.base import Strategy, parameters_of
 
 
 class LossScaler:
     """torch's GradScaler, asked whether to step instead of being left to do it."""
 
-    def __init__(self, scaler: torch.amp.GradScaler) -> None:
-        self._scaler = scaler
+    def __init__(self, scaler: torch.amp.GradScaler, strategy: Strategy) -> None:
+        self._scaler, self._strategy = scaler, strategy
         self._unscaled: dict[int, _StandIn] = {}
         self._used: list[_StandIn] = []  # torch's scaler knows them by id, so they must live until it is updated.
 
@@ -22,7 +22,7 @@ class LossScaler:
 
     def unscale(self, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._unscaled:
-            self._unscaled[id(optimizer)] = stand_in = _StandIn(optimizer)
+            self._unscaled[id(optimizer)] = stand_in = _StandIn(self._strategy.groups_to_unscale(optimizer))
             self._used.append(stand_in)
             self._scaler.unscale_(stand_in)  # type: ignore[arg-type]
 
@@ -65,8 +65,8 @@ class LossScaler:
 class _StandIn:
     """Takes the optimizer's place before torch's scaler, and notes whether that would have stepped it."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.param_groups = optimizer.param_groups
+    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
+        self.param_groups = param_groups
         self.stepped = False
 
     def step(self) -> None:

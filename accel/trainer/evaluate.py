@@ -103,7 +103,7 @@ def predict(run: "RunState", streams: list[Stream], keep: bool) -> list[list[Any
                     made.by_loader[index].append(to_host(output))
             own = [[output] for output in made.by_loader[index] if keep]
             strategy.wait_for_other_ranks()
-            turns = zip_longest(*strategy.communicator.gather("gathering the predictions", own))
+            turns = zip_longest(*strategy.communicator.gather_replicas("gathering the predictions", own))
             predictions.append([entry[0] for turn in turns for entry in turn if entry])
         hooks.call("on_predict_epoch_end")
         hooks.call("on_predict_end")

@@ -42,11 +42,18 @@ class ManualOptimization(Optimization):
         for hook in self.after_backward:
             hook()
 
+    def clip(self, optimizer: Optimizer, algorithm: str, limit: float) -> None:
+        self.step.strategy.release_weights()
+        super().clip(optimizer, algorithm, limit)
+
     def update(self, optimizer: Optimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
         def in_precision() -> Any:
             with self._precision.forward_context():
-                return closure and closure()
+                loss = closure and closure()
+            self.step.strategy.release_weights()
+            return loss
 
+        self.step.strategy.release_weights()
         with self._precision.outside_forward():
             result = self.step.update_on_request(optimizer, closure and in_precision, options)
         self.progress.global_step += 1

@@ -195,7 +195,8 @@ class Metrics:
             for accumulator, (value, weight) in self.step.items():
                 parts.append(accumulator.empty_copy())
                 parts[-1].add(value, weight)
-            combined = merge(self._trainer.strategy.communicator.gather("a step's metrics", self._pack(parts)))
+            communicator = self._trainer.strategy.communicator
+            combined = merge(communicator.gather_replicas("a step's metrics", self._pack(parts)))
             values = {accumulator: accumulator.result() for accumulator in combined.values() if accumulator.weight}
             for accumulator, value in values.items():
                 self._show(accumulator, "_step", value)
@@ -206,7 +207,7 @@ class Metrics:
         self.log_traced()
         trainer, results = self._trainer, {}
         own = self._pack(accumulator for accumulator in accumulators.values() if accumulator.on_epoch)
-        for name, total in merge(trainer.strategy.communicator.gather("an epoch's metrics", own)).items():
+        for name, total in merge(trainer.strategy.communicator.gather_replicas("an epoch's metrics", own)).items():
             if total.metric is not None:
                 metric = accumulators[name].metric if name in accumulators else None
                 metric = torchmetrics.find(trainer.lightning_module, total.metric, name) if metric is None else metric

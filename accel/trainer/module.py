@@ -115,6 +115,11 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         return self._trainer.global_rank if self._trainer else 0
 
     @property
+    def device_mesh(self) -> Any:
+        """The strategy's `DeviceMesh`, from `setup` on. None unless the strategy shards."""
+        return self._trainer.strategy.device_mesh if self._trainer else None
+
+    @property
     def local_rank(self) -> int:
         return self._trainer.local_rank if self._trainer else 0
 
@@ -218,9 +223,11 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         for parameter in parameters_of(*self.trainer.optimizers):
             if parameter.requires_grad and parameter not in own:
                 self._untoggled.append(parameter.requires_grad_(False))
+        self.trainer.strategy.note_freezing()
 
     def untoggle_optimizer(self, optimizer: Optimizer) -> None:
         self._thaw()
+        self.trainer.strategy.note_freezing()
 
     def _thaw(self) -> None:
         while self._untoggled:

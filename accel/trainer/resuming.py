@@ -64,15 +64,15 @@ class Resuming:
             restore_optimizers(run, saved.optimization)
         if not saved or not saved.ranks:
             return
-        trainer, rank = run.trainer, run.strategy.global_rank
-        own, shares = saved.own(rank), saved.ranks[rank :: trainer.world_size]  # Each saved rank's sums go to one rank.
+        trainer, topology = run.trainer, run.strategy.communicator.topology
+        own, shares = saved.own(topology.replica), saved.ranks[topology.replica :: topology.replicas]
         size = None if "accumulate_grad_batches" in self.changes.restore() else trainer.accumulate_grad_batches
         run.data.load_state_dict(own, len(saved.ranks))
         run.metrics.load_epoch_state_dicts(shares)
-        self._window.load_state_dict(own, shares, parameters_of(*trainer.optimizers), size)
+        self._window.load_state_dict(saved.ranks, saved.sharded_gradients, parameters_of(*trainer.optimizers), size)
         self._schedulers.load_state_dict(own)
         run.engine.generators.load_state_dict(own["rng"])
-        if rank >= len(saved.ranks):
+        if topology.replica >= len(saved.ranks):
             run.engine.generators.branch_off()
 
     @contextmanager

@@ -98,8 +98,9 @@ def call_setup_hooks(state: RunState) -> None:
         if isinstance(layer, Module):
             layer.device = strategy.root_device  # Where it is about to be, which is what `setup` wants to know.
     call_everywhere(state, "setup")
-    with state.engine.precision.init_context():
-        if not strategy.has_sharded(module):  # A module stays sharded after a run, and torch cannot shard it again.
+    # A module stays sharded after a run, and torch cannot shard it again.
+    if overrides(module, "configure_model", Module) and not strategy.has_sharded(module):
+        with state.engine.precision.init_context(), strategy.configuring(module):
             module.configure_model()
     module.trainer = state.trainer
 

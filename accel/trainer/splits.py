@@ -169,7 +169,7 @@ class Splits:
         if strategy.world_size == 1 or not self._seeded_alike:
             return nullcontext()
         state = strategy.communicator.broadcast("the turn of an epoch", get_host_state())
-        return nullcontext() if strategy.is_global_zero else PrivateRandomness(state)
+        return PrivateRandomness(state) if strategy.communicator.topology.replica else nullcontext()
 
     def close(self, split: str | None = None) -> None:
         """Stop the workers. With a split, also forget its loaders, so that they are asked for again."""

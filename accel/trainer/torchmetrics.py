@@ -108,5 +108,5 @@ def connect(module: nn.Module, strategy: Strategy, stack: ExitStack) -> None:
 def _sync(metric: Any, strategy: Strategy, *_: Any, **__: Any) -> None:
     """In one exchange. The library's own has one for each item of a list, and ranks' lists differ in length."""
     own = map_tensors(metric.metric_state, lambda tensor: tensor.detach().cpu())
-    entries = strategy.communicator.gather("a torchmetrics compute", {"state": own, "updates": metric._update_count})
-    _combine(metric, entries, syncing=True)
+    entry = {"state": own, "updates": metric._update_count}
+    _combine(metric, strategy.communicator.gather_replicas("a torchmetrics compute", entry), syncing=True)

@@ -328,14 +328,6 @@ def none_on_one_rank_or_on_all(strategy):
     assert_same_weights(fitted(strategy, Skipping(), loader(3 * size)), expected, 1e-5)
 
 
-@scenario("fsdp")
-def what_sharding_cannot_do_is_refused(strategy):
-    with pytest.raises(MisconfigurationException, match="'weight': 0"):
-        fitted(strategy, type("Skipping", (Regression,), {"training_step": lambda self, batch: None})(), loader())
-    with pytest.raises(MisconfigurationException, match="strategy='ddp'"):
-        fitted(strategy, GAN(), loader())
-
-
 @scenario()
 def one_rank_logs_a_key(strategy):
     class Lonely(Regression):
@@ -392,16 +384,12 @@ def one_rank_stops_all(strategy):
     assert [fitted(strategy, kind(), loader(90, 2), max_epochs=3).global_step for kind in (InHook, InStep)] == [3, 3]
 
 
-@scenario("ddp", "fsdp")
+@scenario()
 def no_gradient_traffic_inside_a_window(strategy):
     def reductions(accumulate):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
             fitted(strategy, Regression(), loader(32 * RANKS), accumulate_grad_batches=accumulate)
-        return sum(
-            event.name.startswith(("c10d::_reduce_scatter", "c10d::reduce_scatter"))
-            or (event.name == "gloo:all_reduce" and event.input_dtypes == ["float"] and strategy == "ddp")
-            for event in profile.events()
-        )
+        return sum(event.name == "gloo:all_reduce" and event.input_dtypes == ["float"] for event in profile.events())
 
     assert reductions(1) == 4 * reductions(4) > 0
 

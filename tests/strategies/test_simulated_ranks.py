@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -29,6 +30,21 @@ def test_buckets_and_batch_statistics(device_type):
     assert_same_weights(actual, plain_fit(Regression(), loader(53, 16)), 1e-2)
 
 
-@simulated("cuda:2+ranks")
+@simulated("cuda:2+ranks", "xpu:2+ranks", "hpu:2+ranks")
 def test_sharding(device_type):
+    """The simulated HCCL refuses AVG, and a group that starts without its set-up."""
     check(FSDPStrategy())
+
+    def offloaded(model, **arguments):
+        arguments |= {"accelerator": "auto", "devices": 2, "gradient_clip_val": 0.3}
+        fitted(model, loader(53), strategy="fsdp_cpu_offload", **arguments).trainer.save_checkpoint("offloaded.ckpt")
+        moments = [state["momentum_buffer"] for state in model.trainer.optimizers[0].state.values()]
+        assert all(tensor.to_local().is_cpu for tensor in (*model.parameters(), *moments))
+        return torch.load("offloaded.ckpt", weights_only=True)["state_dict"]
+
+    expected = plain_fit(Regression(), loader(53, 16), clip=partial(nn.utils.clip_grad_norm_, max_norm=0.3))
+    offloaded(Regression(), max_steps=2)
+    with torch.device("meta"):
+        empty = Regression()
+    assert_same_weights(offloaded(empty, ckpt_path="offloaded.ckpt"), expected, 1e-5)
+    assert_same_weights(offloaded(Regression(), precision="bf16-mixed"), expected, 2e-2)
