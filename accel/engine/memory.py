@@ -7,9 +7,13 @@ from accel.strategies.base import Strategy
 _WORDINGS = ("out of memory", "can't allocate memory", "resource_exhausted", "allocation failed")
 
 
-def explain_out_of_memory(error: BaseException, strategy: Strategy, precision: str, step: int) -> None:
+def is_out_of_memory(error: BaseException) -> bool:
     said = isinstance(error, RuntimeError) and any(wording in str(error).lower() for wording in _WORDINGS)
-    if not said and not isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+    return said or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+
+
+def explain_out_of_memory(error: BaseException, strategy: Strategy, precision: str, step: int) -> None:
+    if not is_out_of_memory(error):
         return
     device = strategy.root_device
     try:
