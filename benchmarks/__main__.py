@@ -11,7 +11,7 @@ import torch
 
 import accel
 
-PARTS = ("overhead", "ranks", "startup", "endurance", "compiled", "migration")
+PARTS = ("overhead", "real_models", "ranks", "startup", "endurance", "compiled", "migration")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +19,8 @@ from torch.nn.functional import cross_entropy
 import accel
 from benchmarks.timing import print_race, race
 from benchmarks.workload import LARGE, SMALL, Batch, Workload, final_loss, loader_of, module_for, optimizer_for
+
+OTHER_OPTIMIZERS = ("SGD", "RMSprop")
 
 
 def train(network: Any, optimizer: Any, batches: Iterable[Batch], backward: Callable[[Tensor], None]) -> None:
@@ -48,7 +51,7 @@ def with_trainer(library: Any, network: nn.Module, batches: list[Batch], acceler
 
 
 def with_fabric(network: nn.Module, batches: list[Batch], accelerator: str) -> None:
-    fabric = import_module("lightning").Fabric(accelerator=accelerator, devices=1)
+    fabric = _lightning().Fabric(accelerator=accelerator, devices=1)
     train(*fabric.setup(network, optimizer_for(network)), fabric.setup_dataloaders(loader_of(batches)), fabric.backward)
 
 
@@ -62,7 +65,19 @@ def with_accelerate(network: nn.Module, batches: list[Batch], accelerator: str) 
     train(*helper.prepare(network, optimizer_for(network), loader_of(batches)), helper.backward)
 
 
+def with_lightning(network: nn.Module, batches: list[Batch], accelerator: str) -> None:
+    with_trainer(_lightning(), network, batches, accelerator)
+
+
+def _lightning() -> Any:
+    lightning = import_module("lightning")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    return lightning
+
+
 def contenders(accelerator: str) -> dict[str, Callable[[nn.Module, list[Batch]], None]]:
+    """A peer is imported only when it runs."""
     trainer = accel.Trainer(accelerator=accelerator, devices=1)
     found: dict[str, Callable[[nn.Module, list[Batch]], None]] = {"plain loop": partial(plain, trainer=trainer)}
     if trainer.accelerator.fuses_adam(trainer.strategy.root_device):
@@ -70,10 +85,8 @@ def contenders(accelerator: str) -> dict[str, Callable[[nn.Module, list[Batch]],
     found["accel"] = partial(with_trainer, accel, accelerator=accelerator)
     found["accel's Engine"] = partial(with_engine, accelerator=accelerator)
     if find_spec("lightning") and accelerator in ("cpu", "cuda", "mps"):
-        found["Lightning"] = partial(with_trainer, import_module("lightning"), accelerator=accelerator)
+        found["Lightning"] = partial(with_lightning, accelerator=accelerator)
         found["Fabric"] = partial(with_fabric, accelerator=accelerator)
-        for name in ("lightning.pytorch", "lightning.fabric"):
-            logging.getLogger(name).setLevel(logging.ERROR)
     if find_spec("accelerate"):
         found["Accelerate"] = partial(with_accelerate, accelerator=accelerator)
     return found
@@ -93,7 +106,10 @@ def run_once(fit: Callable[[nn.Module, list[Batch]], None], workload: Workload, 
 
 def main(accelerator: str, rounds: int) -> None:
     torch.set_num_threads(1)
-    for workload in (SMALL, LARGE):
+    everyone = contenders(accelerator)
+    races = [(SMALL, list(everyone)), (LARGE, list(everyone))]
+    races += [(replace(SMALL, optimizer=name), ["plain loop", "accel"]) for name in OTHER_OPTIMIZERS]
+    for workload, names in races:
         batches = workload.batches()
-        runs = {name: partial(run_once, fit, workload, batches) for name, fit in contenders(accelerator).items()}
+        runs = {name: partial(run_once, everyone[name], workload, batches) for name in names}
         print_race(str(workload), race(runs, rounds), workload.steps)  # type: ignore[arg-type]

@@ -26,6 +26,10 @@ def print_race(title: str, results: dict[str, tuple[float, float, float]], steps
     print(f"\n{title}\n\n| | ms a step | time over the first row | final loss |\n|---|---|---|---|")
     for name, (seconds, ratio, loss) in results.items():
         print(f"| {name} | {1000 * seconds / steps:.3f} | {ratio:.2f} | {loss:.5f} |", flush=True)
+    check_losses(results)
+
+
+def check_losses(results: dict[str, tuple[float, float, float]]) -> None:
     losses = [loss for _, _, loss in results.values()]
     if not max(losses) - min(losses) <= 0.01 * abs(losses[0]):
         raise SystemExit("The final losses differ by more than 1%, so the contenders did not do the same work.")

@@ -18,14 +18,19 @@ class Workload:
     width: int
     hidden_layers: int
     steps: int
+    optimizer: str = "AdamW"
 
     def __str__(self) -> str:
-        return f"MLP of width {self.width}, {self.hidden_layers} hidden layer(s), {self.steps:,} steps"
+        return (
+            f"MLP of width {self.width}, {self.hidden_layers} hidden layer(s), {self.optimizer}, {self.steps:,} steps"
+        )
 
     def network(self) -> nn.Module:
         torch.manual_seed(0)
         hidden = [layer for _ in range(self.hidden_layers) for layer in (nn.Linear(self.width, self.width), nn.ReLU())]
-        return nn.Sequential(*hidden, nn.Linear(self.width, CLASSES))
+        network = nn.Sequential(*hidden, nn.Linear(self.width, CLASSES))
+        vars(network)["optimizer_name"] = self.optimizer
+        return network
 
     def batches(self, ranks: int = 1) -> list[Batch]:
         inputs = torch.randn(self.steps * ranks, BATCH_SIZE, self.width, generator=torch.Generator().manual_seed(1))
@@ -37,7 +42,7 @@ LARGE = Workload(width=512, hidden_layers=4, steps=100)
 
 
 def optimizer_for(network: nn.Module, **options: Any) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(network.parameters(), lr=1e-4, **options)
+    return getattr(torch.optim, getattr(network, "optimizer_name", "AdamW"))(network.parameters(), lr=1e-4, **options)
 
 
 def loader_of(batches: list[Batch]) -> DataLoader:
@@ -65,6 +70,6 @@ def module_for(library: Any, network: nn.Module) -> Any:
             return loss
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
-            return optimizer_for(self)
+            return optimizer_for(network)
 
     return Classifier()
