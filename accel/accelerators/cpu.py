@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from accel.accelerators import allocator
 from accel.accelerators.base import Accelerator
 from accel.accelerators.spec import parse_indices
 from accel.accelerators.torch_device import check_device_type
@@ -18,9 +19,22 @@ from accel.accelerators.torch_device import check_device_type
 class CPUAccelerator(Accelerator):
     registered_name = "cpu"
     priority = 0
+    _keeps_memory = False
+
+    def process_settings(self) -> list[str]:
+        if not allocator.may_keep_memory():
+            return []
+        return [f"allocator: glibc keeps freed memory for the next step; {allocator.VARIABLE}=0 turns that off"]
 
     def setup_device(self, device: torch.device) -> None:
         check_device_type(device, "cpu")
+        self._keeps_memory = allocator.may_keep_memory()
+        if self._keeps_memory:
+            allocator.keep_memory()
+
+    def teardown(self) -> None:
+        if self._keeps_memory:
+            allocator.release_memory()
 
     def get_device_stats(self, device: torch.device) -> dict[str, Any]:
         import psutil
