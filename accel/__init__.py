@@ -60,6 +60,7 @@ _PACKAGES = {
     "profilers",
     "strategies",
     "testing",
+    "tuner",
     "utilities",
     "weights",
 }

@@ -21,9 +21,8 @@ class Workload:
     optimizer: str = "AdamW"
 
     def __str__(self) -> str:
-        return (
-            f"MLP of width {self.width}, {self.hidden_layers} hidden layer(s), {self.optimizer}, {self.steps:,} steps"
-        )
+        shape = f"MLP of width {self.width}, {self.hidden_layers} hidden layer(s)"
+        return f"{shape}, {self.optimizer}, {self.steps:,} steps"
 
     def network(self) -> nn.Module:
         torch.manual_seed(0)

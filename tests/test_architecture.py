@@ -36,6 +36,7 @@ ON_TOP = (
     "export",
     "estimate",
     "weights",
+    "tuner",
     "testing",
     "demos",
 )

@@ -38,8 +38,8 @@ __all__ = [
 ]
 
 _ALTERNATIVES = {
-    "BatchSizeFinder": "Try sizes with `fast_dev_run=True`.",
-    "LearningRateFinder": "Run a short fit with an ExponentialLR and a LearningRateMonitor.",
+    "BatchSizeFinder": "Call `accel.tuner.Tuner(trainer).scale_batch_size(model)` before `fit`.",
+    "LearningRateFinder": "Call `accel.tuner.Tuner(trainer).lr_find(model)` before `fit`.",
     "ModelPruning": "Call torch.nn.utils.prune from a Callback.",
     "OnExceptionCheckpoint": "Use ModelCheckpoint(save_on_exception=True).",
     "SpikeDetection": "Use EarlyStopping(divergence_threshold=...).",

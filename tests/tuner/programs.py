@@ -61,22 +61,22 @@ class Wide(accel.Module):
 
 
 def on_a_card():
-    accel.simulate("cuda")
-    torch.cuda.set_per_process_memory_fraction(6 * 2**20 / torch.cuda.get_device_properties(0).total_memory)
+    accel.simulate("mps")
+    torch.mps.set_per_process_memory_fraction(6 * 2**20 / torch.mps.recommended_max_memory())
 
     def scaled(mode, **arguments):
         model = Wide()
-        size = Tuner(toys.trainer(accelerator="cuda", **arguments)).scale_batch_size(model, mode=mode, margin=0)
-        assert model.batch_size == size and torch.cuda.memory_allocated() == 0
+        size = Tuner(toys.trainer(accelerator="mps", **arguments)).scale_batch_size(model, mode=mode, margin=0)
+        assert model.batch_size == size and torch.mps.current_allocated_memory() == 0
         toys.assert_same_weights(model, Wide())
         return size
 
     edge = scaled("binsearch")
     assert 48 < edge < 64, edge
     assert scaled("power") == 32 and scaled("power", global_batch_size=96) == 48
-    toys.trainer(accelerator="cuda", max_steps=3).fit(Wide(edge))
+    toys.trainer(accelerator="mps", max_steps=3).fit(Wide(edge))
     with pytest.raises(torch.OutOfMemoryError):
-        toys.trainer(accelerator="cuda", max_steps=3).fit(Wide(edge + 1))
+        toys.trainer(accelerator="mps", max_steps=3).fit(Wide(edge + 1))
 
 
 if __name__ == "__main__":

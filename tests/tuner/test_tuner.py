@@ -81,8 +81,8 @@ def test_it_stops_when_the_loss_diverges_but_not_because_it_is_negative():
 
     assert len(lr_find(Negative()).results["loss"]) == 15
     with pytest.warns(UserWarning, match="no learning rate to suggest"):
-        assert len(lr_find(model := Tunable(), min_lr=10, max_lr=1e9).results["loss"]) < 5
-    assert model.lr == 0.01
+        found = lr_find(model := Tunable(), min_lr=10, max_lr=1e9)
+    assert len(found.results["loss"]) < 5 and model.lr == 0.01
     found = lr_find(model, max_lr=1e30, early_stop_threshold=None, update_attr=False)
     assert not math.isfinite(found.results["loss"][14])
 
