@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from accel.checkpoint.weights import is_sharded
 from accel.data.sources import Round
-from accel.engine import fusion
+from accel.engine import stock_step
 from accel.engine.local_gradients import LocalGradients, all_equal
 from accel.engine.optimizers import Closure, WriteDetector, searches, takes_closure
 from accel.engine.scaler import LossScaler
@@ -50,7 +50,7 @@ class Step:
         self._holding: set[Tensor] = set()
         """The parameters that were trained in a pass whose gradients have not been sent."""
         self._mark_step = strategy.accelerator.mark_step
-        self._backward_pass, self._optimizer_step = self._run_backward, fusion.step
+        self._backward_pass, self._optimizer_step = self._run_backward, stock_step.step
         self.note_unsynced(False)
 
     def set_optimizers(self, optimizers: list[Optimizer]) -> None:

@@ -1,0 +1,71 @@
+"""Stepping torch's own optimizers without the Python around their arithmetic, which costs a small model as much."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from torch.optim import SGD, Optimizer
+
+from accel import internals
+from accel.engine import fusion
+
+_IS_STOCK = "accel_is_stock"
+
+
+def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
+    """`optimizer.step(**options)`, to the last bit. The short way is taken only where nothing watches the call."""
+    if options or not _is_plain(optimizer):
+        return fusion.step(optimizer, options)
+    was_enabled, groups = torch.is_grad_enabled(), optimizer.param_groups
+    # On the host torch decides against `foreach` anew in each step.
+    undecided = [each for each in groups if each.get("foreach", False) is None and _is_on_host(each)]
+    torch.set_grad_enabled(False)
+    try:
+        if type(optimizer) is SGD and len(undecided) == len(groups) and all(map(_only_descends, groups)):
+            _descend(groups)
+        else:
+            for group in undecided:
+                group["foreach"] = False
+            _unwrapped(type(optimizer).step)(optimizer)
+    finally:
+        torch.set_grad_enabled(was_enabled)
+        for group in undecided:
+            group["foreach"] = None
+    internals.mark_stepped(optimizer)
+    return None
+
+
+@cache
+def _unwrapped(method: Any) -> Any:
+    return inspect.unwrap(method)
+
+
+@cache
+def _is_torchs(kind: type) -> bool:
+    return getattr(torch.optim, kind.__name__, None) is kind and kind is not torch.optim.LBFGS
+
+
+def _is_plain(optimizer: Optimizer) -> bool:
+    if not _is_torchs(type(optimizer)) or optimizer.defaults.get("fused") or optimizer.defaults.get("differentiable"):
+        return False
+    is_stock = vars(optimizer).get(_IS_STOCK) or vars(optimizer).setdefault(_IS_STOCK, fusion.StockStep())
+    return not fusion.is_observed(optimizer) and is_stock(optimizer)
+
+
+def _is_on_host(group: dict[str, Any]) -> bool:
+    return all(type(parameter) is Parameter and parameter.is_cpu for parameter in group["params"])
+
+
+def _only_descends(group: dict[str, Any]) -> bool:
+    extras = group["momentum"] or group["weight_decay"] or group["maximize"] or group["fused"]
+    return not extras and type(group["lr"]) is float
+
+
+def _descend(groups: list[dict[str, Any]]) -> None:
+    for group in groups:
+        alpha = -group["lr"]
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                parameter.add_(gradient, alpha=alpha)
