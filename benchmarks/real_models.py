@@ -42,13 +42,14 @@ def build(model: str, steps: int) -> tuple[nn.Module, list[Batch]]:
     torch.manual_seed(0)
     if model == "gpt":
         config = transformers.GPT2Config(n_layer=6, use_cache=False)
-        tokens = torch.randint(config.vocab_size, (4, 2, 129))
+        tokens = torch.randint(config.vocab_size, (steps, 2, 129))
         network, batches = transformers.GPT2LMHeadModel(config), [(x[:, :-1], x[:, 1:].flatten()) for x in tokens]
     else:
         shape = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
         network = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **shape))
-        batches = [(torch.randn(32, 3, 96, 96), torch.randint(1000, (32,))) for _ in range(4)]
-    return network.train(), [batches[step % len(batches)] for step in range(steps)]
+        images = torch.randn(4, 32, 3, 96, 96)  # New labels each time keep the loss from falling to nothing.
+        batches = [(images[step % len(images)], torch.randint(1000, (32,))) for step in range(steps)]
+    return network.train(), batches
 
 
 class TakingTurns(nn.Module):

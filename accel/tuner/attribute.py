@@ -16,9 +16,7 @@ class Attribute:
             if self._holders(module):
                 return
         wanted = " or ".join(map(repr, names))
-        raise MisconfigurationException(
-            f"The model, DataModule and hparams have no {wanted} to set. {way_out}"
-        )
+        raise MisconfigurationException(f"The model, DataModule and hparams have no {wanted} to set. {way_out}")
 
     def _holders(self, module: Any) -> list[Any]:
         owners = [owner for owner in (module, self._datamodule) if owner is not None]

@@ -53,6 +53,7 @@ class Trials:
                 stack.callback(setattr, self.datamodule, "trainer", self.datamodule.trainer)
             trainer = self._make_trainer(callbacks)
             stack.callback(vars(trainer).clear)  # The caller's variable must not keep the device's memory.
+            stack.callback(vars(self._engine).pop, "step", None)
             module = self.module
             if strategy.sharded and not strategy.has_sharded(module):  # torch cannot take sharding back.
                 module = copy.deepcopy(module, {id(self._trainer): self._trainer})

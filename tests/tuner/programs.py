@@ -62,12 +62,13 @@ class Wide(accel.Module):
 
 def on_a_card():
     accel.simulate("mps")
-    torch.mps.set_per_process_memory_fraction(6 * 2**20 / torch.mps.recommended_max_memory())
+    card = getattr(torch, toys.trainer(accelerator="mps").strategy.root_device.type)
+    card.set_per_process_memory_fraction(6 * 2**20 / card.recommended_max_memory())
 
     def scaled(mode, **arguments):
         model = Wide()
         size = Tuner(toys.trainer(accelerator="mps", **arguments)).scale_batch_size(model, mode=mode, margin=0)
-        assert model.batch_size == size and torch.mps.current_allocated_memory() == 0
+        assert model.batch_size == size and card.current_allocated_memory() == 0
         toys.assert_same_weights(model, Wide())
         return size
 
