@@ -3,6 +3,7 @@
 import sys
 import traceback
 
+import lightning.pytorch as pl
 import numpy as np
 import pandas as pd
 import torch
@@ -18,7 +19,6 @@ def series():
 
 
 def forecasting():
-    import lightning.pytorch as pl
     from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor
     from lightning.pytorch.loggers import CSVLogger
     from pytorch_forecasting import QuantileLoss, TemporalFusionTransformer, TimeSeriesDataSet
@@ -100,7 +100,6 @@ def tabular():
 
 
 def pruning():
-    import lightning.pytorch as pl
     import optuna
     from optuna_integration import PyTorchLightningPruningCallback
 
@@ -138,6 +137,36 @@ def pruning():
     best = trainers[study.best_trial.number]
     models = best.lightning_module, Line.load_from_checkpoint(best.checkpoint_callback.best_model_path)
     return best, *(torch.cat(best.predict(model, data)) for model in models)
+
+
+class Regressor(pl.LightningModule):
+    def __init__(self, activation: torch.nn.Module, width: int = 2):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, width), activation, torch.nn.Linear(width, 1))
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, x, batch_idx):
+        return (self(x) - x).square().mean()
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.linspace(-1, 1, 16)[:, None], batch_size=4)
+
+
+def cli():
+    from lightning.pytorch.cli import LightningCLI
+
+    sys.argv = ["train.py", "fit", "--seed_everything=0", "--model=Regressor", "--model.activation=torch.nn.Tanh"]
+    sys.argv += ["--optimizer=SGD", "--optimizer.lr=0.1", "--trainer.max_epochs=1", "--trainer.default_root_dir=cli"]
+    sys.argv += ["--trainer.callbacks+=LearningRateMonitor", f"--trainer.accelerator={ACCELERATOR}"]
+    first = LightningCLI().trainer
+    sys.argv = ["train.py", "fit", f"--config={first.log_dir}/config.yaml", "--trainer.max_epochs=2"]
+    sys.argv += [f"--ckpt_path={first.checkpoint_callback.best_model_path}"]
+    trainer = LightningCLI(save_config_kwargs={"overwrite": True}).trainer
+    loaded = Regressor.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    return trainer, *(model(torch.ones(1, 1)) for model in (trainer.lightning_module, loaded))
 
 
 if __name__ == "__main__":

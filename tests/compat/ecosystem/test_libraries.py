@@ -9,7 +9,7 @@ import torch
 
 pytestmark = pytest.mark.ecosystem
 
-LIBRARIES = ["forecasting", "neuralforecast", "tabular", "pruning"]
+LIBRARIES = ["forecasting", "neuralforecast", "tabular", "pruning", "cli"]
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
 SWITCH = ["-m", "accel", "run", "--lightning"]
 COMMANDS = {
