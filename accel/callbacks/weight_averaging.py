@@ -11,7 +11,7 @@ from torch.optim import swa_utils
 
 from accel.callbacks.base import Callback
 from accel.checkpoint.frozen import FROZEN_KEY
-from accel.checkpoint.weights import is_sharded, load_weights, plain_name, sharded_like
+from accel.checkpoint.weights import is_sharded, load_weights, plain_name, sharded_like, whole
 from accel.errors import MisconfigurationException
 from accel.internals import persistent_buffers
 from accel.notices import warn
@@ -50,6 +50,7 @@ class _Average:
         for name, tensor in self.live().items():
             if name not in self._values or self._values[name].shape != _local(tensor).shape:
                 start = self._loaded.pop(name, tensor)
+                start = start if _layout(start) == _layout(tensor) else whole(start)
                 start = sharded_like(tensor, start) if start.shape == tensor.shape else tensor
                 # In 16 bits, a step of a thousandth is lost to rounding.
                 dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
@@ -251,6 +252,10 @@ def _decayed(decay: float, average: Tensor, current: Tensor, count: Tensor) -> T
 
 def _local(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def _layout(tensor: Any) -> Any:
+    return is_sharded(tensor) and (tensor.device_mesh, tensor.placements)
 
 
 def _laid_out(local: Tensor, like: Any) -> Tensor:

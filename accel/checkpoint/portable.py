@@ -12,6 +12,7 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path, PurePath
@@ -27,6 +28,8 @@ from accel.internals import set_state_dict_metadata, state_dict_metadata
 from accel.notices import warn
 
 Note = dict[str, Any]
+_copies: ContextVar[dict[int, tuple[torch.Tensor, torch.Tensor]] | None] = ContextVar("copies", default=None)
+"""Each tensor and its copy on the host, so that one which stands in several places is copied and stored once."""
 
 _PLAIN = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device}
 
@@ -63,11 +66,19 @@ class Unloaded:
 
 def encode(value: Any, where: str = "checkpoint") -> tuple[Any, Note]:
     """The plain form of `value`, and the note that `decode` needs; the note is empty when nothing was replaced."""
+    if (copies := _copies.get()) is None:
+        token = _copies.set({})
+        try:
+            return encode(value, where)
+        finally:
+            _copies.reset(token)
     kind = type(value)
     if kind in _PLAIN or (kind is bytes and value):
         return value, {}
     if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-        on_host = value.detach().cpu()
+        if id(value) not in copies:
+            copies[id(value)] = value, value.detach().cpu()
+        on_host = copies[id(value)][1].detach()
         return (on_host, {}) if type(on_host) is torch.Tensor else _pickled(on_host, where)
     if isinstance(value, Enum):
         by_value = type(value.value) in _PLAIN

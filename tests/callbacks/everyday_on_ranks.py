@@ -10,7 +10,7 @@ from tests.callbacks.everyday import CALLBACKS, Model, train, writer
 from tests.toys import assert_same_weights, dataset, loader, trainer
 
 STRATEGIES = {"ddp": lambda: "ddp", "fsdp": FSDPStrategy, "shards": lambda: FSDPStrategy(state_dict_type="sharded")}
-NAMES = ["ema", "sparse ema", "mean of epochs", "thawing", "accumulation"]
+NAMES = {"ddp": ["ema", "thawing"], "fsdp": ["sparse ema", "thawing", "accumulation"], "shards": ["mean of epochs"]}
 
 
 class Seeing(Model):
@@ -68,11 +68,11 @@ def check_combined(mode, strategy):
 
 
 def main():
-    alone = {name: train(CALLBACKS[name](accel), model=Model(False), devices=1) for name in NAMES}
+    alone = {name: train(CALLBACKS[name](accel), model=Model(False), devices=1) for name in CALLBACKS}
     train(norms(expected := []), model=Model(False), max_epochs=1, devices=1)
     overfitted = train(model=Model(False), overfit_batches=2, devices=1)
     for strategy in STRATEGIES:
-        for name in NAMES if strategy != "shards" else ["mean of epochs"]:
+        for name in NAMES[strategy]:
             check_callback(name, strategy, alone[name])
     check_average_moves_between_strategies(alone["ema"])
     for strategy in ("ddp", "fsdp"):

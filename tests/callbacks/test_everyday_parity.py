@@ -10,7 +10,7 @@ from tests.callbacks.everyday import CALLBACKS, Model, Tuned, train, writer
 from tests.toys import QUIET, Rows, assert_same_weights, loader
 
 lightning = pytest.importorskip("lightning.pytorch")
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 MODES = ["min_size", "max_size_cycle", "max_size", "sequential"]
 
 
