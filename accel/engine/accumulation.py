@@ -1,5 +1,7 @@
 """Gradient accumulation: an optimizer step gets the gradient of one big batch, however batches and ranks split it."""
 
+from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,6 +40,8 @@ class Window:
         """That of all replicas, known once the window has closed."""
         self.flag_sums: list[float] | None = None
         """The sums over the ranks of the flags that were sent with the weights."""
+        self.weighs_gradients = False
+        """Put a batch's weight on the gradients and not on the loss, since hooks may run passes of their own."""
         self._unit = self._last_unit = 0.0
 
     def add_batch(self, size: int, is_last: bool) -> tuple[bool, bool]:
@@ -67,12 +71,25 @@ class Window:
             if self._unit:
                 scale_gradients(parameters, self._unit / usual)
             self._unit = usual
-        if loss is not None and (divisor := self.size * self._unit / weight if weight else torch.inf) != 1:
-            loss = loss / divisor
+        divisor = self.size * self._unit / weight if weight else torch.inf
         factor = self.size * self._unit / (self.total_weight or torch.inf) if closes else None
         if loss is None:
             self._strategy.skip_backward()
-        self._step.backward(loss, parameters, weight > 0, factor)
+        if loss is None or divisor == self.size or not self._may_weigh_gradients():
+            weighted = loss if loss is None or divisor == 1 else loss / divisor
+            return self._step.backward(weighted, parameters, weight > 0, factor)
+        share = self.size / divisor
+        with ExitStack() as hooks:
+            for parameter in filter(attrgetter("requires_grad"), parameters):
+                hook = parameter.register_hook(
+                    lambda gradient: gradient * share if share else torch.zeros_like(gradient)
+                )
+                hooks.callback(hook.remove)
+            self._step.backward(loss / self.size, parameters, weight > 0, factor)
+
+    def _may_weigh_gradients(self) -> bool:
+        """Not where a gradient comes from several ranks' losses."""
+        return self.weighs_gradients and not self._strategy.communicates_in_backward and not self._strategy.sharded
 
     def _must_agree(self) -> bool:
         """Inside a window the last unit will do, unless there is none or a far larger weight could overflow."""

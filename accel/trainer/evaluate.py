@@ -36,7 +36,7 @@ def evaluate(
     with _evaluation_mode(run, phase):
         metrics.enter_hooks(of_hooks)
         hooks.call(f"on_{phase}_start")
-        hooks.call(f"on_{phase}_epoch_start")
+        _start_epoch(run, phase)
         for index in range(len(streams)):
             _close_own_names(of_batches)
             for _ in _run_loader(run, phase, streams, index, of_batches):
@@ -61,6 +61,12 @@ def evaluate(
     return [
         {**{name: results[-1].get(name, value) for name, value in result.items()}, **from_hooks} for result in results
     ]
+
+
+def _start_epoch(run: "RunState", phase: str) -> None:
+    run.hooks.call(f"on_{phase}_epoch_start")
+    if run.fit:
+        run.fit.scored.put_back_loaded()
 
 
 def _close_own_names(accumulators: Accumulators) -> None:
@@ -96,7 +102,7 @@ def predict(run: "RunState", streams: list[Stream], keep: bool) -> list[list[Any
     to_host = compact if strategy.world_size > 1 else partial(move_batch, device=torch.device("cpu"))
     with _evaluation_mode(run, "predict"):
         hooks.call("on_predict_start")
-        hooks.call("on_predict_epoch_start")
+        _start_epoch(run, "predict")
         for index in range(len(streams)):
             for output in _run_loader(run, "predict", streams, index, None):
                 if made.keeps:
@@ -163,6 +169,8 @@ def _evaluation_mode(run: "RunState", phase: str) -> Iterator[None]:
             yield
     finally:
         for layer, training in modes:
-            layer.training = training
+            if layer.training != training:
+                layer.train(training)  # A layer may do more there, as LoRA's take their update out of the weight.
+                layer.training = training
     if phase != "predict":
         getattr(module, f"on_{phase}_model_train")()

@@ -19,11 +19,13 @@ from accel.trainer.calls import overrides
 from accel.trainer.evaluate import evaluate, predict
 from accel.trainer.finding import locate
 from accel.trainer.fit import FitLoop
+from accel.trainer.hook_changes import undo_earlier_fits
 from accel.trainer.module import Module
 from accel.trainer.optimizer_config import check_default_stepping, parse_optimizers
 from accel.trainer.restoring import Saved, restore_model, restore_progress
 from accel.trainer.rollback import apply_patch
 from accel.trainer.run_state import RunState
+from accel.trainer.scored import SCORED_KEY
 
 Location = str | os.PathLike[str] | None
 
@@ -120,6 +122,8 @@ def _place_module(state: RunState, checkpoint: dict[str, Any] | None, stack: Exi
     if not strategy.sharded:
         materialize(module, strategy.root_device)
         strategy.setup_module(module)
+    if checkpoint and state.fit and trainer.state.fn != "fit":  # The hooks still have that fit's optimizers.
+        state.fit.scored.note_loaded(checkpoint.get(SCORED_KEY, []))
     frozen.check_frozen(module, checkpoint or {}, state.loaded_from)
     if trainer.state.fn == "fit" and any(getattr(each, "trainable_only", False) for each in trainer.callbacks):
         frozen.note_as_built(module, checkpoint)
@@ -137,6 +141,8 @@ def _place_module(state: RunState, checkpoint: dict[str, Any] | None, stack: Exi
 
 def _prepare_fit(state: RunState, saved: Saved | None, stack: ExitStack) -> FitLoop:
     module, trainer = state.module, state.trainer
+    if saved:
+        undo_earlier_fits(state)
     optimizers, configs = parse_optimizers(module.configure_optimizers(), module.automatic_optimization)
     if not optimizers:
         warn("configure_optimizers gave no optimizer, so `fit` changes no weights.")
@@ -148,6 +154,7 @@ def _prepare_fit(state: RunState, saved: Saved | None, stack: ExitStack) -> FitL
     trainer.lr_scheduler_configs = configs
     state.fit = loop = FitLoop(state, saved)
     stack.callback(state.engine.step.local.close)
+    stack.callback(loop.resuming.changes.remember)
     loop.resuming.changes.call_start_hook("on_fit_start")
     _log_hyperparameters(state)
     return loop

@@ -140,6 +140,18 @@ def every_backward_pass_counts_in_a_trainer(strategy):
         def on_after_backward(self):
             second(self, self.batch).backward()
 
+    class Before(InHook):
+        on_after_backward = Regression.on_after_backward
+
+        def on_before_backward(self, loss):
+            second(self, self.batch).backward()
+
+    class AtTheStep(InHook):
+        on_after_backward = Regression.on_after_backward
+
+        def on_before_optimizer_step(self, optimizer):
+            second(self, self.batch).backward()
+
     class Both(Regression):
         def loss(self, batch):
             return super().loss(batch) + second(self, batch)
@@ -150,7 +162,42 @@ def every_backward_pass_counts_in_a_trainer(strategy):
     expected, manual = plain_fit(Both(), loader(51, 16)), Twice.manual_backward
     for ways in ((manual, stray), (stray, manual), (stray, stray), (manual, add_by_hand)):  # noqa: B007
         assert_same_weights(fitted(strategy, Twice(), loader(51)), expected, 1e-5)
-    assert_same_weights(fitted(strategy, InHook(), loader(51)), expected, 1e-5)
+    for kind in (InHook, Before, AtTheStep):
+        assert_same_weights(fitted(strategy, kind(), loader(51)), expected, 1e-5)
+
+
+@scenario()
+def manual_backward_reaches_what_no_optimizer_holds(strategy):
+    class ByItself(Regression):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net[0].parameters(), 0.1)
+
+        def training_step(self, batch):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            for parameter in self.net[3].parameters():
+                parameter.data -= 0.1 * parameter.grad
+
+    expected = plain_fit(Regression(partial(torch.optim.SGD, lr=0.1)), loader(51, 16))
+    assert_same_weights(fitted(strategy, ByItself(), loader(51)), expected, 1e-5)
+
+
+@scenario()
+def a_stop_that_a_helper_object_asks_for_comes_in_that_step(strategy):
+    class Limit:
+        def check(self, trainer):
+            trainer.should_stop = trainer.global_step == 2 and trainer.global_rank == 1
+
+    class Stopping(Regression):
+        limit = Limit()
+
+        def on_train_batch_end(self, *_):
+            self.limit.check(self.trainer)
+
+    assert fitted(strategy, Stopping(), loader(64)).global_step == 2
 
 
 @scenario()
