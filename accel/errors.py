@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Iterable
+from typing import Any
 
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 
@@ -13,6 +14,10 @@ class MisconfigurationException(ValueError):
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be written or read."""
+
+
+class MissingCheckpointError(CheckpointError, FileNotFoundError):
+    """There is no checkpoint at a path."""
 
 
 class RankMismatchError(RuntimeError):
@@ -39,6 +44,27 @@ def check_path(path: str | os.PathLike[str]) -> None:
             f"The path {os.fspath(path)!r} has a NUL character, which no file name can hold. "
             "If a backslash was meant, double it or write `/`."
         )
+
+
+def missing_attribute(owner: object, name: str) -> Any:
+    """A `__getattr__` that gives an attribute of Lightning's, or says what to use in its place."""
+    if not name.startswith("_") and not hasattr(type(owner), name):
+        from accel.compat.attributes import entries
+
+        entry = entries(type(owner)).get(name)
+        if callable(entry):
+            return entry(owner)
+    else:
+        entry = None
+    fallbacks = [vars(base)["__getattr__"] for base in type(owner).__mro__ if "__getattr__" in vars(base)]
+    others = fallbacks[fallbacks.index(missing_attribute) :] if missing_attribute in fallbacks else []
+    try:
+        # Another base, such as nn.Module, may have it. Else looking again raises what Python or a property raised.
+        return next((each for each in others if each is not missing_attribute), object.__getattribute__)(owner, name)
+    except AttributeError:
+        if entry is None:
+            raise
+    raise AttributeError(f"accel's {type(owner).__name__} has no attribute {name!r}. Use {entry}.")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from accel.checkpoint.atomic import local_path
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, missing_attribute
 from accel.notices import notice
 
-__all__ = ["Profiler", "PyTorchProfiler", "SimpleProfiler"]
+__all__ = ["PassThroughProfiler", "Profiler", "PyTorchProfiler", "SimpleProfiler"]
 
 
 class Profiler:
@@ -25,12 +25,44 @@ class Profiler:
         self.filename = filename
         self._trainer: Any = None
         self._stage = ""
+        self._started: dict[str, AbstractContextManager[Any]] = {}
+
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+        __getattr__ = missing_attribute
 
     def setup(self, trainer: Any, stage: str) -> None:
         self._trainer, self._stage = trainer, stage
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
-        return nullcontext()
+        """Times a block. A subclass overrides either this, or `start` and `stop`."""
+        if type(self).start is Profiler.start or type(self).stop is Profiler.stop:
+            return nullcontext()
+        return self._from_start_to_stop(action_name)
+
+    @contextmanager
+    def _from_start_to_stop(self, action_name: str) -> Iterator[str]:
+        self.start(action_name)
+        try:
+            yield action_name
+        finally:
+            self.stop(action_name)
+
+    def start(self, action_name: str) -> None:
+        """Begin an action that `stop` ends."""
+        if action_name in self._started:
+            raise MisconfigurationException(f"The action {action_name!r} has been started already. Stop it first.")
+        self._started[action_name] = self.profile(action_name)
+        self._started[action_name].__enter__()
+
+    def stop(self, action_name: str) -> None:
+        if action_name not in self._started:
+            raise MisconfigurationException(f"The action {action_name!r} has not been started.")
+        self._started.pop(action_name).__exit__(None, None, None)
+
+    def describe(self) -> None:
+        """Show the summary so far."""
+        if summary := self.summary():
+            notice(summary)
 
     def step(self) -> None:
         """Called after each batch."""
@@ -52,6 +84,10 @@ class Profiler:
         folder.mkdir(parents=True, exist_ok=True)
         rank = f"-{self._trainer.global_rank}" if self._trainer.world_size > 1 else ""
         return folder / f"{self._stage}-{name}{rank}{suffix}"
+
+
+class PassThroughProfiler(Profiler):
+    """Measures nothing."""
 
 
 class SimpleProfiler(Profiler):
@@ -125,11 +161,13 @@ class PyTorchProfiler(Profiler):
         **profiler_kwargs: Any,
     ) -> None:
         super().__init__(dirpath, filename)
-        if lacking := profiler_kwargs.keys() & {"emit_nvtx", "record_module_names"}:
+        profiler_kwargs.pop("record_module_names", None)  # `with_stack=True` shows them.
+        if profiler_kwargs.pop("emit_nvtx", False):
             raise MisconfigurationException(
-                f"PyTorchProfiler has no `{min(lacking)}`. Use `with_stack=True` for module names, and "
-                "`torch.autograd.profiler.emit_nvtx()` around `fit` for NVTX ranges."
+                "PyTorchProfiler has no `emit_nvtx`. Use `torch.autograd.profiler.emit_nvtx()` around `fit`."
             )
+        if group_by_input_shapes:
+            profiler_kwargs["record_shapes"] = True
         self._by_shape = group_by_input_shapes
         self._exports = export_to_chrome
         self._table_options = {"row_limit": row_limit, "sort_by": sort_by_key, **(table_kwargs or {})}
@@ -191,6 +229,12 @@ def _is_long(trainer: Any) -> bool:
         return min(trainer.num_training_batches * epochs, steps) >= 5
     stage = "val" if trainer.state.fn == "validate" else trainer.state.fn
     return sum(getattr(trainer, f"num_{stage}_batches")) >= 5
+
+
+def __getattr__(name: str) -> object:
+    if name in ("AdvancedProfiler", "XLAProfiler"):  # `from ... import` would hide an AttributeError's message.
+        raise ImportError(f"accel has no {name}. Use SimpleProfiler, PyTorchProfiler or `python -m cProfile`.")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def resolve_profiler(profiler: Profiler | str | None) -> Profiler | None:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from accel.errors import missing_attribute
+
 if TYPE_CHECKING:
     from accel.trainer.module import Module
     from accel.trainer.trainer import Trainer
@@ -12,6 +14,9 @@ if TYPE_CHECKING:
 
 class Callback:
     """Code that runs at fixed points of a run, before the module's hook of the same name."""
+
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+        __getattr__ = missing_attribute
 
     @property
     def state_key(self) -> str:

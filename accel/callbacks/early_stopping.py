@@ -1,6 +1,7 @@
 """Stops training when a metric no longer improves."""
 
 import math
+from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 
 class _MissingMetric(MisconfigurationException, RuntimeError):
     """Lightning raises a RuntimeError here, and code written for it may catch one."""
+
+
+class EarlyStoppingReason(Enum):
+    """Why an EarlyStopping has stopped a run."""
+
+    NOT_STOPPED, STOPPING_THRESHOLD, DIVERGENCE_THRESHOLD, PATIENCE_EXHAUSTED, NON_FINITE_METRIC = range(5)
 
 
 class EarlyStopping(Callback):
@@ -50,6 +57,7 @@ class EarlyStopping(Callback):
         self.log_rank_zero_only = log_rank_zero_only  # Only rank 0 speaks in either case: all ranks use its score.
         self.wait_count = 0
         self.stopped_epoch = 0
+        self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self.stopping_reason_message: str | None = None
         self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
         self._on_epoch_end = check_on_train_epoch_end
@@ -60,11 +68,12 @@ class EarlyStopping(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         names = ("wait_count", "stopped_epoch", "best_score", "patience", "stopping_reason_message")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name in ("wait_count", "stopped_epoch", "best_score", "stopping_reason_message"):
             setattr(self, name, state_dict.get(name))
+        self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
 
     def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         if trainer.ckpt_path and self.stopping_reason_message and self.wait_count >= max(1, self.patience):
@@ -74,14 +83,15 @@ class EarlyStopping(Callback):
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         # An epoch that was cut short has no new score, and would use up patience that a resumed run needs.
         if acts_on_epoch_end(trainer, self._on_epoch_end) and trainer.run_state.epoch_is_whole:
-            self._check(trainer)
+            self._run_early_stopping_check(trainer)
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
         is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
         if is_fitting and not acts_on_epoch_end(trainer, self._on_epoch_end):
-            self._check(trainer)
+            self._run_early_stopping_check(trainer)
 
-    def _check(self, trainer: "Trainer") -> None:
+    def _run_early_stopping_check(self, trainer: "Trainer") -> None:
+        """Subclasses call and override this, as Lightning's manual shows."""
         if trainer.fast_dev_run:
             return
         logged = trainer.callback_metrics
@@ -93,20 +103,21 @@ class EarlyStopping(Callback):
                 raise on_all_ranks(_MissingMetric(problem))
             if self.verbose:
                 warn(problem)
-        elif reason := self._reason_to_stop(score):
+        elif found := self._reason_to_stop(score):
+            self.stopping_reason, reason = found
             trainer.should_stop = True
             self.stopped_epoch = trainer.current_epoch
             self.stopping_reason_message = f"Stopping early: {self.monitor} = {score:.5g} {reason}."
             notice(self.stopping_reason_message)
 
-    def _reason_to_stop(self, score: torch.Tensor) -> str | None:
+    def _reason_to_stop(self, score: torch.Tensor) -> tuple[EarlyStoppingReason, str] | None:
         sign = 1 if self.mode == "min" else -1
         if self.check_finite and not score.isfinite():
-            return "is not finite"
+            return EarlyStoppingReason.NON_FINITE_METRIC, "is not finite"
         if self.stopping_threshold is not None and sign * score < sign * self.stopping_threshold:
-            return f"has passed the threshold {self.stopping_threshold}"
+            return EarlyStoppingReason.STOPPING_THRESHOLD, f"has passed the threshold {self.stopping_threshold}"
         if self.divergence_threshold is not None and sign * score > sign * self.divergence_threshold:
-            return f"has diverged past {self.divergence_threshold}"
+            return EarlyStoppingReason.DIVERGENCE_THRESHOLD, f"has diverged past {self.divergence_threshold}"
         if sign * score + self.min_delta < sign * self.best_score:
             self.best_score, self.wait_count = score.clone(), 0
             if self.verbose:
@@ -114,5 +125,6 @@ class EarlyStopping(Callback):
             return None
         self.wait_count += 1
         if self.wait_count >= self.patience:
-            return f"has not improved on {self.best_score:.5g} in {self.wait_count} checks"
+            reason = f"has not improved on {self.best_score:.5g} in {self.wait_count} checks"
+            return EarlyStoppingReason.PATIENCE_EXHAUSTED, reason
         return None

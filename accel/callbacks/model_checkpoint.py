@@ -335,10 +335,18 @@ class ModelCheckpoint(Checkpoint):
         run = trainer.run_state
         run.hooks.finish_savers()
         with run.fit.scored.in_files(scored) if run.fit else nullcontext():
-            # A Trainer subclass may override `save_checkpoint` without this argument.
-            options = {"trainable_only": True} if self.trainable_only else {}
-            trainer.save_checkpoint(path, weights_only=self.save_weights_only, **options)
+            self._save_checkpoint(trainer, path)
         self._newest_path = path
+
+    # Libraries override these two, to write or delete something beside each checkpoint.
+
+    def _save_checkpoint(self, trainer: "Trainer", filepath: str) -> None:
+        # A Trainer subclass may override `save_checkpoint` without this argument.
+        options = {"trainable_only": True} if self.trainable_only else {}
+        trainer.save_checkpoint(filepath, weights_only=self.save_weights_only, **options)
+
+    def _remove_checkpoint(self, trainer: "Trainer", filepath: str) -> None:
+        trainer.strategy.remove_checkpoint(filepath)
 
     def _save_last(self, trainer: "Trainer") -> None:
         if self.save_last == "link" and self._newest_path not in ("", self.last_model_path):
@@ -356,6 +364,6 @@ class ModelCheckpoint(Checkpoint):
         is_origin = trainer.ckpt_path and os.path.realpath(path) == os.path.realpath(trainer.ckpt_path)
         if is_own and not is_origin and path != self.last_model_path:
             try:
-                trainer.strategy.remove_checkpoint(path)
+                self._remove_checkpoint(trainer, path)
             except CheckpointError as error:  # Not worth ending a run for, and only rank 0 knows of it.
                 warn(str(error))

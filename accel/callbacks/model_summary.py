@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 class ModelSummary(Callback):
     """Lists the layers down to `max_depth` (-1 for all, 0 for none), with shapes if there is `example_input_array`."""
 
-    def __init__(self, max_depth: int = 1) -> None:
+    def __init__(self, max_depth: int = 1, **summarize_kwargs: Any) -> None:
+        if summarize_kwargs:
+            warn(f"ModelSummary prints a plain table, so {', '.join(summarize_kwargs)} has no effect. Leave it out.")
         if not isinstance(max_depth, int) or max_depth < -1:
             raise MisconfigurationException(f"ModelSummary: `max_depth` is {max_depth!r}; use a count, or -1 for all.")
         self._max_depth = max_depth

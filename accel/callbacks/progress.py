@@ -3,13 +3,14 @@
 import math
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks.base import Callback
 from accel.callbacks.notebook import NotebookBars
 from accel.errors import MisconfigurationException
-from accel.notices import printable, safe_print
+from accel.notices import notice, printable, safe_print
 
 if TYPE_CHECKING:
     from accel.callbacks.terminal import LiveBars
@@ -94,11 +95,15 @@ class RichProgressBar(ProgressBar):
         self,
         refresh_rate: float = 100,
         leave: bool = False,
-        theme: None = None,
+        theme: Any = None,
         console_kwargs: dict[str, Any] | None = None,
     ) -> None:
+        self.refresh_rate, self.theme = refresh_rate, theme
+        style = theme if isinstance(theme, Mapping) else getattr(theme, "__dict__", {})
+        self._format, self._delimiter = style.get("metrics_format", ".4g"), style.get("metrics_text_delimiter", "  ")
         if theme is not None:
-            raise MisconfigurationException("RichProgressBar has no `theme`. Pass a rich Theme in `console_kwargs`.")
+            notice("The progress bar takes its `theme`'s metrics_format and delimiter, and keeps its own colours.")
+        self._batches_per_draw = 1
         self._is_enabled = refresh_rate > 0
         self._redraw_seconds = 1 / min(refresh_rate if refresh_rate > 0 else 1, _MOST_REDRAWS_A_SECOND)
         self._leave = leave
@@ -138,7 +143,7 @@ class RichProgressBar(ProgressBar):
         if now >= self._next_reading and trainer.run_state.is_logging_step:
             task.metrics = self._read_metrics(trainer, pl_module)
             self._next_reading = now + self._redraw_seconds
-        if now >= self._next_draw:
+        if now >= self._next_draw and not task.done % self._batches_per_draw:
             self._draw()
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "Module") -> None:
@@ -164,7 +169,7 @@ class RichProgressBar(ProgressBar):
     def _on_evaluation_batch_end(self, *_: Any, **__: Any) -> None:
         if self._evaluation:
             self._evaluation.done += 1
-            if time.monotonic() >= self._next_draw:
+            if time.monotonic() >= self._next_draw and not self._evaluation.done % self._batches_per_draw:
                 self._draw()
 
     def _on_evaluation_end(self, trainer: "Trainer", pl_module: "Module") -> None:
@@ -246,17 +251,18 @@ class RichProgressBar(ProgressBar):
 
     def _read_metrics(self, trainer: "Trainer", pl_module: "Module") -> str:
         metrics = self.get_metrics(trainer, pl_module).items()
-        text = "  ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics)
-        return printable(text)
+        parts = (f"{k}={v:{self._format}}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics)
+        return printable(self._delimiter.replace("\n", "  ").join(parts))
 
 
 class TQDMProgressBar(RichProgressBar):
-    """Lightning's other bar, for code that names it. It is the same bar."""
+    """Lightning's other bar, for code that names it. It is the same bar, with `refresh_rate` in batches."""
 
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
         if process_position:
             raise MisconfigurationException("TQDMProgressBar has no `process_position`; only rank 0 shows a bar.")
         super().__init__(_MOST_REDRAWS_A_SECOND if refresh_rate > 0 else 0, leave)
+        self.refresh_rate, self._batches_per_draw = refresh_rate, max(refresh_rate, 1)
 
 
 def _write(line: str) -> None:

@@ -16,7 +16,7 @@ from accel.checkpoint import archive, folders
 from accel.checkpoint.atomic import local_path, remove_abandoned, replacing, temporary_beside
 from accel.checkpoint.lightning import harmless_globals
 from accel.checkpoint.portable import decode, encode
-from accel.errors import CheckpointError
+from accel.errors import CheckpointError, MissingCheckpointError
 from accel.notices import notice, warn
 
 FORMAT_VERSION = 2
@@ -188,7 +188,7 @@ def _load(path: Path, weights_only: bool, mmap: bool = False, any_dict: bool = F
         is_zip = _check_container(path)
         checkpoint = _torch_load(path, weights_only, is_zip, mmap)
     except FileNotFoundError:
-        raise CheckpointError(f"The checkpoint {path} does not exist.") from None
+        raise MissingCheckpointError(f"The checkpoint {path} does not exist.") from None
     except PermissionError as error:
         raise CheckpointError(f"Could not read the checkpoint {path}: {error}") from error
 

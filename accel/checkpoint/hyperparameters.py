@@ -4,9 +4,10 @@ import copy
 import functools
 import inspect
 import math
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from accel.checkpoint.constructor import Call, Construction, repeat
@@ -71,8 +72,8 @@ class HyperparametersMixin:
 
     @property
     def hparams_initial(self) -> Any:
-        """`hparams` as `save_hyperparameters` left them."""
-        return self.__dict__.get("_hparams_initial", AttributeDict())
+        """`hparams` as `save_hyperparameters` left them. It is a copy, down to the models and datasets in it."""
+        return _copy_of_data(self.__dict__.get("_hparams_initial", AttributeDict()))
 
     def save_hyperparameters(
         self,
@@ -110,19 +111,25 @@ class HyperparametersMixin:
             for name in [name for name, value in values.items() if name not in own and construction.is_excluded(value)]:
                 del self.hparams[name]  # A subclass's name for an ignored argument.
         self._log_hyperparams = logger
-        self._hparams_initial = AttributeDict({name: _shallow_copy(value) for name, value in self.hparams.items()})
+        self._hparams_initial = _copy_of_data(AttributeDict(self.hparams.items()))
         noted = {call.cls for call in construction.calls}
         construction.calls[:0] = [call for call in _unwrapped_calls(self, frames) if call.cls not in noted]
         if frames and id(self) not in _constructions:
             self._record_construction(construction)
+
+    def remove_ignored_hparams(self, ignore_list: Sequence[str]) -> None:
+        """Take these names out of `hparams`."""
+        for name in ignore_list:
+            self.hparams.pop(name, None)
 
     def saved_hyperparameters(self) -> Saved:
         """For checkpoints and loggers. Programs read `hparams`."""
         return Saved(self._hparams_name, self._log_hyperparams, vars(self).get("_hparams_record", {}))
 
     def _record_construction(self, construction: Construction) -> None:
-        for name in self.hparams_initial.keys() - self.hparams.keys():  # The constructor took it out again.
-            construction.excluded[name] = self.hparams_initial[name]
+        first = vars(self).get("_hparams_initial", {})
+        for name in first.keys() - self.hparams.keys():  # The constructor took it out again.
+            construction.excluded[name] = first[name]
         self._hparams_record = {**construction.record(self.hparams), "first": _checksums(describe(self.hparams))}
 
 
@@ -131,8 +138,26 @@ def _checksums(texts: dict[str, str]) -> dict[str, str]:
     return {name: digest(text) for name, text in texts.items()}
 
 
-def _shallow_copy(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, (list, dict)) else value
+def _copy_of_data(value: Any) -> Any:
+    """A deep copy of containers and configs. Any other object is shared, since it may be a whole model or dataset."""
+    kept: dict[int, Any] = {}
+    queue, seen = [value], set()
+    for item in queue:
+        if id(item) in seen or type(item).__module__.startswith("omegaconf."):
+            continue
+        seen.add(id(item))
+        if isinstance(item, dict):
+            queue += item.values()
+        elif isinstance(item, list | tuple | set):
+            queue += item
+        elif isinstance(item, Namespace | SimpleNamespace) or (is_dataclass(item) and not callable(item)):
+            queue += getattr(item, "__dict__", {}).values()
+        else:
+            kept[id(item)] = item
+    try:
+        return copy.deepcopy(value, kept)
+    except Exception:  # A container's own copying code can raise anything.
+        return copy.copy(value)
 
 
 def _constructor_frames(instance: object, frame: FrameType | None) -> Iterator[FrameType]:

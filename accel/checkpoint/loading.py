@@ -81,7 +81,7 @@ def load_module(
     module = instantiate(cls, checkpoint, "", overrides)
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
-    strict = module.strict_loading if strict is None else strict
+    strict = module.strict_loading is not False if strict is None else strict
     load_weights(module, checkpoint["state_dict"], strict, path, checkpoint.get(FROZEN_KEY, ()))
     materialize(module, torch.device("cpu"))
     check_frozen(module, checkpoint, path)

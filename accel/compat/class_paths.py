@@ -44,7 +44,7 @@ def why_not(name: str) -> str | None:
         try:
             getattr(import_module(home), last, None)
         except ImportError as error:
-            if home == "accel.strategies" or not find_spec(package):
+            if home in ("accel.profilers", "accel.strategies") or not find_spec(package):
                 return str(error)
     return None if find_spec(package) else f"accel has no {last}, and {package} is not installed."
 

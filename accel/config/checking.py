@@ -98,6 +98,8 @@ class Checker:
             name = matches[0] if len(matches) == 1 else str(typed)
             if name in given and _source(given[name]) == _source(child) and ":" in child.origin:
                 report(child.error(f"the key {name!r} is given twice, first at {given[name].origin}. Keep one."))
+            if name in parameters and child.text == "null" and _is_ours_with_default(reference, parameters[name]):
+                continue  # LightningCLI writes null where Lightning's default is None and accel's is a value.
             if name in parameters or takes_any or name == "_args_":
                 given[name] = _with_default_class(child, parameters.get(name))
             elif child.inherited:
@@ -184,6 +186,13 @@ class Checker:
         if kind in (type, abc.Callable):
             return import_object(node, key, self.folders)
         return _NO_FIT
+
+
+def _is_ours_with_default(reference: Reference, parameter: inspect.Parameter) -> bool:
+    takes_none = {type(None), Any} & set(options_of(parameter.annotation))
+    return (
+        reference.name.startswith("accel.strategies.") and parameter.default is not parameter.empty and not takes_none
+    )
 
 
 def _with_default_class(node: Node, parameter: inspect.Parameter | None) -> Node:

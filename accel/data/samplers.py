@@ -1,5 +1,8 @@
 """What decides a loader's order: its samplers, and what kind of loader it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch.utils import data
@@ -15,6 +18,8 @@ _STOCK = (
 )
 # A project's own package is often called `datasets` too.
 _MODULES = {"datasets": "datasets.iterable_dataset", "torchdata": "torchdata."}
+
+_told: ContextVar[frozenset[tuple[int, int]]] = ContextVar("told", default=frozenset())
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -48,8 +53,21 @@ def shards_itself(loader: Any) -> bool:
 
 def set_epoch(loader: Any, epoch: int) -> None:
     for sampler in samplers_of(loader):
-        if callable(getattr(sampler, "set_epoch", None)):
+        if callable(getattr(sampler, "set_epoch", None)) and (id(sampler), epoch) not in _told.get():
             sampler.set_epoch(epoch)
+
+
+@contextmanager
+def epoch_set_first(loaders: list[Any], epoch: int) -> Iterator[None]:
+    """Tell the samplers the epoch now, and not again in this block. So hooks see it, and have the last word."""
+    for loader in loaders:
+        set_epoch(loader, epoch)
+    samplers = [sampler for loader in loaders for sampler in samplers_of(loader)]
+    token = _told.set(frozenset((id(sampler), epoch) for sampler in samplers))
+    try:
+        yield
+    finally:
+        _told.reset(token)
 
 
 def is_stateful(thing: Any) -> bool:

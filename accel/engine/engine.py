@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ from accel.engine.optimizers import WrappedOptimizer, unwrapped
 from accel.engine.own_loop import OwnLoop
 from accel.engine.plan import Plan
 from accel.engine.wrapped_module import WrappedModule, unwrapped_module
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, missing_attribute
 from accel.notices import safe_print
 from accel.randomness import seed_everything
 from accel.strategies import Strategy
@@ -65,6 +65,9 @@ class Engine:
         self._cleanup = ExitStack()
         if type(self).run is not Engine.run:
             vars(self)["run"] = partial(self._run_launched, self.run)
+
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+        __getattr__ = missing_attribute
 
     # The hardware.
 
@@ -173,11 +176,21 @@ class Engine:
         prepared = loop.add_module(module, move_to_device)
         schedulers = [] if scheduler is None else [scheduler]
         wrapped = [loop.add_optimizer(optimizer, schedulers) for optimizer in optimizers]
+        self._adopt(module, wrapped)
         self.call("on_after_setup", fabric=self, module=prepared)
         return (prepared, *wrapped, *schedulers) if optimizers else prepared
 
     def setup_module(self, module: nn.Module, move_to_device: bool = True) -> WrappedModule:
-        return self._launched().add_module(module, move_to_device)
+        prepared = self._launched().add_module(module, move_to_device)
+        self._adopt(module, [])
+        return prepared
+
+    def _adopt(self, module: nn.Module, optimizers: list[WrappedOptimizer]) -> None:
+        """An accel.Module logs and runs backward through the Engine, and `call` reaches its hooks."""
+        if hasattr(type(module), "fabric_optimizers"):
+            vars(module).update(fabric=self, fabric_optimizers=optimizers)
+            if not any(module is callback for callback in self._callbacks):
+                self._callbacks.append(module)
 
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
         """The prepared optimizer, or a tuple of several. Their modules must have been set up."""

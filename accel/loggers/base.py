@@ -7,14 +7,18 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping
 from enum import Enum
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accel.checkpoint.portable import config_contents
+from accel.errors import missing_attribute
 from accel.notices import rank_zero_only
 
 
 class Logger(ABC):
     """Where metrics go. The Trainer logs from rank 0 only."""
+
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+        __getattr__ = missing_attribute
 
     @property
     @abstractmethod

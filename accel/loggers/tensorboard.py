@@ -34,7 +34,7 @@ class TensorBoardLogger(FolderLogger):
         self._prefix = prefix
         check_path(sub_dir or "")
         self._sub_dir = sub_dir
-        self._options = kwargs
+        self._options = {key: value for key, value in kwargs.items() if value is not None}  # As a saved config has.
         self._writer: Any = None
         self._resumed_step: int | None = None
         self._last_steps: dict[str, int] = {}

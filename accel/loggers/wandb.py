@@ -43,6 +43,7 @@ class WandbLogger(Logger):
         self._project = project or os.environ.get("WANDB_PROJECT", "lightning_logs")
         self._id = version or id
         self._id_is_given = self._id is not None or experiment is not None
+        kwargs = {key: value for key, value in kwargs.items() if value is not None}  # A saved config lists them all.
         self._options = {"name": name, **({"mode": "offline"} if offline else {}), **kwargs}
         self._run = experiment
         self._prefix = prefix
@@ -113,10 +114,21 @@ class WandbLogger(Logger):
 
     def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: list[Any]) -> None:
         """Each further keyword, such as `caption`, has one entry for each image."""
+        self._log_media("Image", key, images, step, kwargs)
+
+    def log_audio(self, key: str, audios: list[Any], step: int | None = None, **kwargs: list[Any]) -> None:
+        """Like `log_image`."""
+        self._log_media("Audio", key, audios, step, kwargs)
+
+    def log_video(self, key: str, videos: list[Any], step: int | None = None, **kwargs: list[Any]) -> None:
+        """Like `log_image`."""
+        self._log_media("Video", key, videos, step, kwargs)
+
+    def _log_media(self, kind: str, key: str, items: list[Any], step: int | None, options: dict[str, Any]) -> None:
         import wandb
 
-        entries = zip(images, *kwargs.values(), strict=True)
-        self.log_metrics({key: [wandb.Image(x, **dict(zip(kwargs, rest, strict=True))) for x, *rest in entries]}, step)
+        make, entries = getattr(wandb, kind), zip(items, *options.values(), strict=True)
+        self.log_metrics({key: [make(x, **dict(zip(options, rest, strict=True))) for x, *rest in entries]}, step)
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
         self._uploads.after_save(checkpoint_callback)

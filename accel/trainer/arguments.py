@@ -13,6 +13,7 @@ from accel.callbacks import Callback, Checkpoint, ModelCheckpoint, ModelSummary,
 from accel.callbacks.cadence import to_timedelta
 from accel.errors import MisconfigurationException, did_you_mean, if_lightnings
 from accel.loggers import CSVLogger, Logger
+from accel.loggers.logger import DummyLogger
 from accel.notices import warn
 from accel.trainer.module import Module
 
@@ -114,14 +115,11 @@ def listed(name: str, given: Any, kind: type) -> list[Any]:
     return items
 
 
-def make_loggers(given: Any, root: str) -> list[Logger]:
-    return (
-        [CSVLogger(root)]
-        if given is None or given is True
-        else []
-        if given is False
-        else listed("logger", given, Logger)
-    )
+def make_loggers(given: Any, root: str, is_trial: bool) -> list[Logger]:
+    if given is None or given is True:
+        return [DummyLogger() if is_trial else CSVLogger(root)]
+    loggers = [] if given is False else listed("logger", given, Logger)
+    return [DummyLogger()] if loggers and is_trial else loggers
 
 
 def make_callbacks(given: Any, max_time: Any, **switches: bool | None) -> list[Callback]:
@@ -174,7 +172,14 @@ def check_module(trainer: "Trainer", module: Module, fn: str) -> None:
     for hook, instead in _LACKING_HOOKS.items():
         if callable(getattr(module, hook, None)):
             raise MisconfigurationException(f"accel never calls {name}.{hook}. Move its work to `{instead}`.")
+    if fn == "predict" and module.predict_step is None:
+        raise MisconfigurationException(f"`predict` needs {name}.predict_step, which is None.")
+    from accel.compat import overrides
+
+    overrides.report(trainer)
     for phase in ("training", "validation", "test", "predict"):
+        if getattr(module, f"{phase}_step") is None:
+            continue
         for argument in {"dataloader_iter", "optimizer_idx"} & set(
             inspect.signature(getattr(module, f"{phase}_step")).parameters
         ):

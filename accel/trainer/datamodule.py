@@ -1,6 +1,8 @@
 """The DataModule: a dataset's preparation and loaders in one class."""
 
+import inspect
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from accel.checkpoint.hyperparameters import HyperparametersMixin
 from accel.checkpoint.loading import in_either_order, load_datamodule
+from accel.errors import missing_attribute
 from accel.trainer.hooks import DataHooks
 
 if TYPE_CHECKING:
@@ -34,6 +37,9 @@ class DataModule(DataHooks, HyperparametersMixin):
     def trainer(self, trainer: "Trainer | None") -> None:
         self._trainer = trainer
 
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+        __getattr__ = missing_attribute
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -52,12 +58,20 @@ class DataModule(DataHooks, HyperparametersMixin):
         num_workers: int = 0,
         **datamodule_kwargs: Any,
     ) -> D:
-        """A DataModule over datasets, or lists or dicts of them. The training data is shuffled."""
-        datamodule = cls(**datamodule_kwargs)
+        """A DataModule over datasets, or lists or dicts of them. The training data is shuffled.
+
+        A constructor that takes `batch_size` or `num_workers` gets them too.
+        """
+        parameters = inspect.signature(cls).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        options = {"batch_size": batch_size, "num_workers": num_workers}
+        datamodule = cls(
+            **{name: options[name] for name in options if takes_any or name in parameters}, **datamodule_kwargs
+        )
         splits = {"train": train_dataset, "val": val_dataset, "test": test_dataset, "predict": predict_dataset}
         for split, datasets in splits.items():
             if datasets is not None:
-                build = partial(_loaders, datasets, split == "train", batch_size=batch_size, num_workers=num_workers)
+                build = partial(_loaders, datasets, split == "train", **options)
                 setattr(datamodule, f"{split}_dataloader", build)
         return datamodule
 
@@ -76,10 +90,11 @@ class DataModule(DataHooks, HyperparametersMixin):
 
 
 def _loaders(datasets: Any, shuffle: bool, **options: Any) -> Any:
-    if isinstance(datasets, dict):
+    if isinstance(datasets, Mapping):
         return {name: _loaders(dataset, shuffle, **options) for name, dataset in datasets.items()}
     if isinstance(datasets, (list, tuple)):
-        return [_loaders(dataset, shuffle, **options) for dataset in datasets]
+        loaders = [_loaders(dataset, shuffle, **options) for dataset in datasets]
+        return tuple(loaders) if isinstance(datasets, tuple) else loaders
     return DataLoader(datasets, shuffle=shuffle and not isinstance(datasets, IterableDataset), **options)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from accel.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from accel.errors import missing_attribute
 from accel.loggers import Logger
 from accel.trainer.calls import overrides
 from accel.trainer.module import Module
@@ -19,12 +20,15 @@ if TYPE_CHECKING:
     from accel.trainer.run_state import RunState
     from accel.trainer.states import TrainerState
 
-_LACKING = {
-    **dict.fromkeys(("validate_loop", "test_loop"), "`num_val_batches`, `num_test_batches` and the hooks' arguments"),
-    "precision_plugin": "`trainer.precision` or `trainer.plan`",
-    "scaler": "`on_before_optimizer_step`, which sees unscaled gradients",
-    "received_sigterm": "a callback's `on_exception`",
-}
+
+def _in_stage(stage: str) -> Any:
+    """Whether the run is in this stage. Libraries also set it, around a pass of their own."""
+
+    def enter(trainer: Any, is_in: bool) -> None:
+        if is_in or trainer.state.stage == stage:
+            trainer.state.stage = stage if is_in else None
+
+    return property(lambda trainer: trainer.state.stage == stage, enter)
 
 
 class TrainerProperties:
@@ -32,7 +36,6 @@ class TrainerProperties:
     """What accel's own loops and callbacks share. It is not public."""
     strategy: "Strategy"
     state: "TrainerState"
-    loggers: list[Logger]
     callbacks: "list[Callback]"
     default_root_dir: str
     max_epochs: int | None
@@ -122,25 +125,8 @@ class TrainerProperties:
         """Whether this rank has run out of batches and is running a padding batch, which counts for nothing."""
         return self.strategy.is_padding
 
-    @property
-    def training(self) -> bool:
-        return self.state.stage == "train"
-
-    @property
-    def sanity_checking(self) -> bool:
-        return self.state.stage == "sanity_check"
-
-    @property
-    def validating(self) -> bool:
-        return self.state.stage == "validate"
-
-    @property
-    def testing(self) -> bool:
-        return self.state.stage == "test"
-
-    @property
-    def predicting(self) -> bool:
-        return self.state.stage == "predict"
+    training, sanity_checking = _in_stage("train"), _in_stage("sanity_check")
+    validating, testing, predicting = _in_stage("validate"), _in_stage("test"), _in_stage("predict")
 
     @property
     def evaluating(self) -> bool:
@@ -229,6 +215,14 @@ class TrainerProperties:
         return {name: float(value) for name, value in self.run_state.metrics.bar.items()}
 
     @property
+    def loggers(self) -> list[Logger]:
+        return self._loggers
+
+    @loggers.setter
+    def loggers(self, loggers: list[Logger] | None) -> None:
+        self._loggers = [] if loggers is None else loggers
+
+    @property
     def logger(self) -> Logger | None:
         return self.loggers[0] if self.loggers else None
 
@@ -245,8 +239,7 @@ class TrainerProperties:
         def __getattr__(self, name: str) -> Any:
             if name == "_accelerator_connector":  # Optuna's pruning callback reads it.
                 return SimpleNamespace(is_distributed=not self.strategy.single_process)
-            advice = f" Use {_LACKING[name]}." if name in _LACKING else ""
-            raise AttributeError(f"accel's Trainer has no attribute {name!r}.{advice}")
+            return missing_attribute(self, name)
 
     def _callbacks_of(self, kind: type) -> list[Any]:
         return [callback for callback in self.callbacks if isinstance(callback, kind)]

@@ -69,10 +69,15 @@ def restore_model(run: "RunState", checkpoint: dict[str, Any]) -> None:
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     before = dict(checkpoint["state_dict"])
-    module.on_load_checkpoint(checkpoint)
+    for hook in run.hooks.of_module("on_load_checkpoint"):
+        hook(checkpoint)
     _follow_renaming(checkpoint, before)
     load_weights(
-        module, checkpoint["state_dict"], module.strict_loading, run.loaded_from, checkpoint.get(FROZEN_KEY, ())
+        module,
+        checkpoint["state_dict"],
+        module.strict_loading is not False,
+        run.loaded_from,
+        checkpoint.get(FROZEN_KEY, ()),
     )
     for hook in run.hooks.of_callbacks("on_load_checkpoint"):
         hook(checkpoint)

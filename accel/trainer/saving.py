@@ -142,7 +142,8 @@ def _gather_shards(run: "RunState", checkpoint: dict[str, Any]) -> None:
 def _call_hooks(run: "RunState", checkpoint: dict[str, Any], weights_only: bool) -> None:
     for hook in () if weights_only else run.hooks.of_callbacks("on_save_checkpoint"):
         hook(checkpoint)
-    run.module.on_save_checkpoint(checkpoint)
+    for hook in run.hooks.of_module("on_save_checkpoint"):
+        hook(checkpoint)
 
 
 def rollback_of_callbacks(run: "RunState", callbacks: list[Callback]) -> Rollback:

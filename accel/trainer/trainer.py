@@ -147,7 +147,7 @@ class Trainer(TrainerProperties):
             self.limit_train_batches = self.limit_val_batches = self.overfit_batches
 
         self.default_root_dir = os.path.abspath(local_path(default_root_dir or "."))
-        self.loggers = check.make_loggers(False if self.fast_dev_run else logger, self.default_root_dir)
+        self.loggers = check.make_loggers(logger, self.default_root_dir, bool(self.fast_dev_run))
         self.enable_autolog_hparams = enable_autolog_hparams
         self.callbacks = check.make_callbacks(
             callbacks,

@@ -1,0 +1,212 @@
+"""Small behaviours that programs written for Lightning rely on."""
+
+import copy
+import pickle
+import warnings
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch.utils.data import DataLoader, SequentialSampler
+
+import accel
+from accel.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from accel.profilers import Profiler, SimpleProfiler
+from accel.utilities import CheckpointError, MisconfigurationException
+
+POINTS = torch.linspace(-1, 1, 16).reshape(8, 2)
+
+
+class Model(accel.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(2, 1), []
+        torch.nn.init.ones_(self.layer.weight)
+        torch.nn.init.ones_(self.layer.bias)
+
+    def training_step(self, batch):
+        self.log("loss", loss := self.layer(batch).square().mean(), prog_bar=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("score", self.layer(batch).square().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def model_with(**members):
+    return type("Changed", (Model,), members)()
+
+
+def trainer(**options):
+    quiet = {"logger": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    return accel.Trainer(**{"accelerator": "cpu", "max_epochs": 2, **quiet, **options})
+
+
+def fit(model=None, **options):
+    fitted = trainer(**options)
+    fitted.fit(model or Model(), DataLoader(POINTS, 2), DataLoader(POINTS, 2))
+    return fitted
+
+
+def test_a_step_that_is_none_is_not_run():
+    model = Model()
+    model.validation_step = model.predict_step = None
+    with pytest.warns(UserWarning, match="no `validation_step`"):
+        assert list(fit(model).callback_metrics) == ["loss"]
+    with pytest.raises(MisconfigurationException, match="predict_step, which is None"):
+        trainer().predict(model, DataLoader(POINTS))
+
+
+def test_fast_dev_run_has_a_logger_that_takes_anything_and_writes_nothing():
+    model = model_with(on_train_start=lambda self: (self.logger.experiment.add_image(1), self.logger.log_image(2)))
+    assert fit(model, fast_dev_run=True, logger=accel.loggers.CSVLogger("logs")).global_step == 1
+    assert fit(fast_dev_run=True).logger is None
+    assert not list(Path().iterdir())
+
+
+def test_a_missing_checkpoint_is_both_errors():
+    for load in (Model.load_from_checkpoint, lambda path: trainer().validate(Model(), [POINTS], ckpt_path=path)):
+        with pytest.raises(FileNotFoundError, match=r"absent\.ckpt does not exist") as raised:
+            load("absent.ckpt")
+        assert isinstance(pickle.loads(pickle.dumps(raised.value)), CheckpointError)
+
+
+def test_strict_loading_none_is_strict():
+    fit().save_checkpoint("a.ckpt")
+    model = model_with(strict_loading=None)
+    model.more = torch.nn.Linear(1, 1)
+    with pytest.raises(CheckpointError, match="more"):
+        trainer().validate(model, [POINTS], ckpt_path="a.ckpt")
+
+
+class Rolled(SequentialSampler):
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.arange(8).roll(self.epoch).tolist())
+
+
+def test_a_hook_sees_the_samplers_epoch_and_may_change_it_also_in_a_resumed_run():
+    class Shifting(Model):
+        def on_train_epoch_start(self):
+            assert (sampler := self.trainer.train_dataloader.sampler).epoch == self.current_epoch
+            sampler.set_epoch(self.current_epoch + 3)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen.append(batch)
+
+    def run(**options):
+        model, resumed = Shifting(), options.pop("ckpt_path", None)
+        trainer(**options).fit(model, DataLoader(POINTS, 2, sampler=Rolled(POINTS)), ckpt_path=resumed)
+        return torch.cat(model.seen)
+
+    wanted = torch.cat([POINTS.roll(3, 0), POINTS.roll(4, 0)])
+    assert torch.equal(torch.cat([run(max_steps=6), run(ckpt_path="last")]), wanted)
+
+
+def test_from_datasets_tells_a_constructor_that_asks():
+    class Data(accel.DataModule):
+        def __init__(self, name, batch_size=9):
+            super().__init__()
+            self.given = name, batch_size
+
+    data = Data.from_datasets(POINTS, (POINTS, POINTS), batch_size=2, name="a")
+    assert (data.given, [len(loader) for loader in data.val_dataloader()]) == (("a", 2), [4, 4])
+
+
+def test_hparams_initial_keeps_nested_values_and_shares_models():
+    class Configured(accel.Module):
+        def __init__(self, sizes, options, backbone):
+            super().__init__()
+            self.save_hyperparameters()
+
+    model = Configured({"a": [[1]]}, Namespace(rates=[1]), torch.nn.ReLU())
+    for changed in (model.hparams, model.hparams_initial):
+        changed.sizes["a"][0].append(2)
+        changed.options.rates.clear()
+    assert (model.hparams_initial.sizes, model.hparams_initial.options.rates) == ({"a": [[1]]}, [1])
+    assert model.hparams_initial.backbone is model.hparams.backbone
+
+
+def test_the_bars_refresh_rate_and_theme(capsys, monkeypatch):
+    monkeypatch.setattr("accel.callbacks.progress._SECONDS_BETWEEN_LINES", 0)
+    bar = TQDMProgressBar(refresh_rate=2)
+    trainer(callbacks=bar, max_epochs=1).fit(Model(), DataLoader(POINTS, 2))
+    shown = capsys.readouterr().err
+    assert (bar.refresh_rate, [f"{done}/4" in shown for done in (1, 2, 3, 4)]) == (2, [False, True, False, True])
+    fit(callbacks=RichProgressBar(theme={"metrics_format": ".0%"}), max_epochs=1)
+    assert capsys.readouterr().err.rstrip().endswith("%")
+
+
+def test_overrides_of_saving_and_stopping_are_called():
+    class Sidecar(ModelCheckpoint):
+        def _save_checkpoint(self, trainer, filepath):
+            super()._save_checkpoint(trainer, filepath)
+            Path(f"{filepath}.txt").touch()
+
+        def _remove_checkpoint(self, trainer, filepath):
+            super()._remove_checkpoint(trainer, filepath)
+            Path(f"{filepath}.txt").unlink()
+
+    class Late(EarlyStopping):
+        def _run_early_stopping_check(self, trainer):
+            if trainer.current_epoch >= 2:
+                super()._run_early_stopping_check(trainer)
+
+    saver, stopper = Sidecar("kept", "{epoch}", "score"), Late("score", stopping_threshold=99)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "accel never calls")
+        fitted = fit(callbacks=[saver, stopper], max_epochs=9)
+    assert sorted(path.name for path in Path("kept").iterdir()) == ["epoch=2.ckpt", "epoch=2.ckpt.txt"]
+    assert (stopper.stopping_reason.name, fitted.early_stopping_callbacks) == ("STOPPING_THRESHOLD", [stopper])
+    saver.to_yaml()
+    assert yaml.safe_load(Path("kept/best_k_models.yaml").read_text()) == {saver.best_model_path: saver.best_model_score}
+    assert [saver.check_monitor_top_k(fitted, saver.kth_value + more) for more in (-1, 1)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("base", "name"),
+    [(TQDMProgressBar, "init_train_tqdm"), (RichProgressBar, "configure_columns"), (ModelCheckpoint, "_monitor_candidates")],
+)
+def test_an_override_that_is_never_called_is_reported(base, name):
+    with pytest.warns(UserWarning, match=f"accel never calls Mine.{name}, so it has no effect. Use "):
+        fit(callbacks=type("Mine", (base,), {name: lambda self: None})(), max_epochs=1)
+
+
+def test_a_profiler_with_start_and_stop():
+    class Listing(Profiler):
+        def start(self, action_name):
+            calls.append(f"+{action_name}")
+
+        def stop(self, action_name):
+            calls.append(f"-{action_name}")
+
+    calls = []
+    fit(profiler=Listing(), fast_dev_run=True)
+    assert calls[calls.index("+backward") + 1] == "-backward"
+    simple = SimpleProfiler()
+    simple.start("mine")
+    simple.stop("mine")
+    assert "mine" in simple.summary()
+
+
+def test_lacking_attributes_leave_other_lookups_alone():
+    class Both(accel.Callback, torch.nn.Module):
+        @property
+        def broken(self):
+            return self.absent
+
+    both = Both()
+    both.layer = torch.nn.ReLU()
+    assert isinstance(copy.deepcopy(both).layer, torch.nn.ReLU)
+    with pytest.raises(AttributeError, match="'absent'"):
+        _ = type("Plain", (accel.Callback,), {"broken": Both.broken})().broken
+    with pytest.raises(AttributeError, match=r"'train_progress_bar'\. Use `get_metrics`"):
+        _ = TQDMProgressBar().train_progress_bar
