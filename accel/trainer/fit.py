@@ -4,12 +4,14 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from accel.callbacks import Checkpoint, EarlyStopping
+from accel.data.loaders import flatten
+from accel.data.samplers import epoch_set_first
 from accel.data.sources import Round
 from accel.distributed.signals import catch_signals
 from accel.errors import MisconfigurationException
@@ -164,9 +166,11 @@ class FitLoop:
             data.close("val")
         (stream,) = data.streams("train")
         self.metrics.enter_hooks(self.metrics.of_training_hooks)
-        with self.resuming.before_hooks("on_train_epoch_start"), data.drawing_alike():
-            self.hooks.call("on_train_epoch_start")
-        stream.begin(epoch)
+        with ExitStack() as until_begun:
+            with self.resuming.before_hooks("on_train_epoch_start"), data.drawing_alike():
+                until_begun.enter_context(epoch_set_first(flatten(data.loaders["train"]), epoch))
+                self.hooks.call("on_train_epoch_start")
+            stream.begin(epoch)
         stream.measure()
         self.progress.epoch_started = True
 

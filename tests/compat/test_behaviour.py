@@ -96,7 +96,8 @@ class Rolled(SequentialSampler):
 def test_a_hook_sees_the_samplers_epoch_and_may_change_it_also_in_a_resumed_run():
     class Shifting(Model):
         def on_train_epoch_start(self):
-            assert (sampler := self.trainer.train_dataloader.sampler).epoch == self.current_epoch
+            sampler = self.trainer.train_dataloader.sampler
+            assert sampler.epoch == self.current_epoch
             sampler.set_epoch(self.current_epoch + 3)
 
         def on_train_batch_start(self, batch, batch_idx):
@@ -167,13 +168,19 @@ def test_overrides_of_saving_and_stopping_are_called():
     assert sorted(path.name for path in Path("kept").iterdir()) == ["epoch=2.ckpt", "epoch=2.ckpt.txt"]
     assert (stopper.stopping_reason.name, fitted.early_stopping_callbacks) == ("STOPPING_THRESHOLD", [stopper])
     saver.to_yaml()
-    assert yaml.safe_load(Path("kept/best_k_models.yaml").read_text()) == {saver.best_model_path: saver.best_model_score}
+    assert yaml.safe_load(Path("kept/best_k_models.yaml").read_text()) == {
+        saver.best_model_path: saver.best_model_score
+    }
     assert [saver.check_monitor_top_k(fitted, saver.kth_value + more) for more in (-1, 1)] == [True, False]
 
 
 @pytest.mark.parametrize(
     ("base", "name"),
-    [(TQDMProgressBar, "init_train_tqdm"), (RichProgressBar, "configure_columns"), (ModelCheckpoint, "_monitor_candidates")],
+    [
+        (TQDMProgressBar, "init_train_tqdm"),
+        (RichProgressBar, "configure_columns"),
+        (ModelCheckpoint, "_monitor_candidates"),
+    ],
 )
 def test_an_override_that_is_never_called_is_reported(base, name):
     with pytest.warns(UserWarning, match=f"accel never calls Mine.{name}, so it has no effect. Use "):
