@@ -352,6 +352,7 @@ def test_batches_of_many_shapes_end_in_one_program():
 
 
 @slow
+@needs_whole_steps
 def test_the_engine_compiles_the_forward_pass():
     engine = accel.Engine(accelerator=Tracing(), compile="step")
     layer, inputs = nn.Linear(4, 2), torch.randn(3, 4)
