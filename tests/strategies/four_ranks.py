@@ -278,9 +278,11 @@ def a_loop_of_ones_own(form):
 def a_model_without_memory_is_filled_after_sharding(form):
     with (run := trainer(form)).init_module(empty_init=True):
         model = Model(form)
+    with toys.trainer().init_module(empty_init=True):
+        alone = Model()
     assert model.net.head.weight.is_meta
     run.fit(model, batches(form, 24))
-    same(model, plain_fit(Model(), loader(24, 12)))
+    same(model, toys.fitted(alone, loader(24, 12)))
     run.save_checkpoint(f"filled {form}.ckpt")
     with torch.device("meta"):
         loaded = Model(form)

@@ -1,5 +1,6 @@
 """The strategies' own collectives under the rules of NCCL, XCCL and HCCL."""
 
+import os
 from functools import partial
 
 import pytest
@@ -32,8 +33,8 @@ def test_buckets_and_batch_statistics(device_type):
 
 @simulated("cuda:2+ranks", "xpu:2+ranks", "hpu:2+ranks")
 def test_sharding(device_type):
-    """The simulated HCCL refuses AVG, and a group that starts without its set-up."""
-    check(FSDPStrategy())
+    check(FSDPStrategy())  # The simulated HCCL refuses AVG.
+    assert device_type != "hpu" or os.environ["HLS_MODULE_ID"] == str(torch.distributed.get_rank())
 
     def offloaded(model, **arguments):
         arguments |= {"accelerator": "auto", "devices": 2, "gradient_clip_val": 0.3}
