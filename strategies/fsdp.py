@@ -263,6 +263,11 @@ class FSDPStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
+        if self.state_dict_type == "sharded" and self.checkpoint_io is not None:
+            raise MisconfigurationException(
+                "A checkpoint plug-in writes one file, and a sharded checkpoint is a folder. Leave the plug-in out, or "
+                "pass state_dict_type='full'."
+            )
         if self.state_dict_type == "sharded":
             save_sharded(checkpoint, local_path(filepath), self._group)
         else:

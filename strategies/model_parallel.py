@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from functools import wraps
 from typing import Any
 
 import torch
@@ -31,6 +32,18 @@ _OTHER_BATCHES = (
 )
 
 
+def _function_first(init: Callable[..., None]) -> Callable[..., None]:
+    """Fabric's class takes `parallelize_fn` as its first argument, and the Trainer's has none."""
+
+    @wraps(init)
+    def either_order(self: Any, *args: Any, **kwargs: Any) -> None:
+        if args and callable(args[0]):
+            return init(self, *args[1:], parallelize_fn=args[0], **kwargs)
+        return init(self, *args, **kwargs)
+
+    return either_order
+
+
 class ModelParallelStrategy(FSDPStrategy):
     """Arranges the ranks as `data_parallel_size` replicas of `tensor_parallel_size` consecutive ranks each.
 
@@ -39,22 +52,18 @@ class ModelParallelStrategy(FSDPStrategy):
     `device_mesh["data_parallel"]`, the strategy does, as `FSDPStrategy` would, whose other arguments it takes.
     """
 
+    @_function_first
     def __init__(
         self,
         data_parallel_size: Any = "auto",
         tensor_parallel_size: Any = "auto",
-        save_distributed_checkpoint: Any = True,
+        save_distributed_checkpoint: bool = True,
         process_group_backend: str | None = None,
         timeout: timedelta | float = timedelta(minutes=30),
         *,
         parallelize_fn: Callable[[Any, DeviceMesh], nn.Module] | None = None,
         **kwargs: Any,
     ) -> None:
-        if callable(data_parallel_size):  # Fabric's class has the function first.
-            parallelize_fn, data_parallel_size = data_parallel_size, tensor_parallel_size
-            is_default = save_distributed_checkpoint is True
-            tensor_parallel_size = "auto" if is_default else save_distributed_checkpoint
-            save_distributed_checkpoint = True
         self._sizes = {"data_parallel_size": data_parallel_size, "tensor_parallel_size": tensor_parallel_size}
         for name, size in self._sizes.items():
             if size != "auto" and not is_count(size):

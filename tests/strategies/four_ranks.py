@@ -14,6 +14,14 @@ import torch.distributed as dist
 import torchmetrics
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -288,6 +296,42 @@ def a_model_without_memory_is_filled_after_sharding(form):
         loaded = Model(form)
     trainer(form).validate(loaded, batches(form, 12), ckpt_path=f"filled {form}.ckpt", verbose=False)
     assert_same_weights(loaded, model)
+
+
+@scenario("tensor_2x2")
+def sequence_and_loss_parallelism(form):
+    class Language(toys.Regression):
+        def __init__(self):
+            super().__init__(ADAMW)
+            self.net = nn.Sequential(nn.Embedding(11, 6), nn.LayerNorm(6), nn.Linear(6, 10))
+
+        def configure_model(self):
+            plan = {
+                "0": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+                "1": SequenceParallel(),
+                "2": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+            }
+            if self.device_mesh is not None:
+                parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+        def training_step(self, batch):
+            tokens = (batch[0].abs() * 7).long() % 10
+            logits = self(tokens)
+            self.log("mean", logits.mean(), on_step=False, on_epoch=True)  # Each rank has a part of this number.
+            with loss_parallel():
+                return F.cross_entropy(logits.flatten(0, 1), tokens.flip(1).flatten())
+
+        def backward(self, loss):
+            with loss_parallel():
+                loss.backward()
+
+    expected = toys.fitted(Language(), loader(29, 12), gradient_clip_val=0.1)
+    (run := trainer(form, gradient_clip_val=0.1)).fit(model := Language(), batches(form, 29))
+    same(model, expected)
+    assert_close(run.callback_metrics["mean"], expected.trainer.callback_metrics["mean"])
+    run.save_checkpoint("language.ckpt")
+    trainer(form, max_epochs=2).fit(model := Language(), batches(form, 29), ckpt_path="language.ckpt")
+    same(model, toys.fitted(Language(), loader(29, 12), ckpt_path="language.ckpt", max_epochs=2))
 
 
 @scenario("tensor_2x2")
