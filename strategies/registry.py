@@ -7,7 +7,7 @@ from typing import Any
 from accel.errors import MisconfigurationException, did_you_mean
 from accel.strategies.base import SingleDeviceStrategy, Strategy
 
-DDP_NAMES = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+DDP_NAMES = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false", "ddp_notebook")
 _BUILT_IN = {
     "ddp": "ddp.DDPStrategy",
     "ccl": "ccl.CCLStrategy",

@@ -34,7 +34,7 @@ def _unrepeatable_place() -> str | None:
         for frame, _ in traceback.walk_stack(frames.get(thread.ident or 0))
     }
     if hasattr(builtins, "__IPYTHON__") or hasattr(sys, "ps1") or sys.flags.interactive or callers & _SHELLS:
-        return "an interactive session, or from a notebook without a Trainer"
+        return "an interactive session (in a notebook, only a Trainer can start ranks)"
     for package, name in _TEST_RUNNERS.items():
         if package in callers:
             return name

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -112,7 +111,7 @@ def test_the_bar_is_redrawn_in_place(kernel):
 def test_two_devices_train_the_notebooks_own_module(kernel):
     kernel.run(
         """
-one, two, trainer = Model(), Model(0.11), trainer_on(2, default_root_dir="two")
+one, two, trainer = Model(), Model(0.11), trainer_on(2, strategy="ddp_notebook", default_root_dir="two")
 trainer.fit(two, DataLoader(rows, 4))
 """
     )
@@ -157,7 +156,7 @@ def test_an_interrupt_saves_and_returns_the_sharded_weights(kernel):
 
     def interrupt(kernel):
         if len(kernel.drawn) > 1 and not sent:
-            sent.append(time.monotonic())
+            sent.append(True)
             kernel.manager.interrupt_kernel()
 
     cell = """
