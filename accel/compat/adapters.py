@@ -21,8 +21,8 @@ def adapt(api: str) -> None:
         return
     callbacks = import_module(f"{api}.callbacks")
     _adapt_weight_averaging(callbacks.StochasticWeightAveraging)
-    for name, method in (("LearningRateFinder", "lr_find"), ("BatchSizeFinder", "scale_batch_size")):
-        _point_to_tuner(getattr(callbacks, name), method)
+    _adapt_finder(callbacks.BatchSizeFinder, "scale_batch_size", "optimal_batch_size")
+    _adapt_finder(callbacks.LearningRateFinder, "lr_find", "optimal_lr")
     _adapt_summary(import_module(f"{api}.utilities.model_summary").ModelSummary)
     if given := getattr(import_module(f"{api}.core.mixins.hparams_mixin"), "_given_hyperparameters", None):
         _save_configs_of_cli(given)
@@ -78,16 +78,30 @@ def _adapt_weight_averaging(cls: Any) -> None:
     cls.on_before_optimizer_step = on_before_optimizer_step
 
 
-def _point_to_tuner(cls: type, method: str) -> None:
+def _adapt_finder(cls: Any, method: str, result: str) -> None:
+    """It would run a fit inside a fit. accel's Tuner does its search just before the fit."""
     if cls.__module__.startswith("accel."):
         return
+    cls.setup, cls.on_fit_start = accel.Callback.setup, accel.Callback.on_fit_start
 
     @_around(cls, method)
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise MisconfigurationException(
-            f"Lightning's {cls.__name__} runs a fit inside a fit, which accel does not. Call "
-            f"`Tuner(trainer).{method}(model)` before `fit`."
+            f"On accel, a {cls.__name__} searches only at the start of `fit`. At other points, end the run and call "
+            f"`Tuner(trainer).{method}(model)`."
         )
+
+    @_around(accel.Trainer, "fit")
+    def search_and_fit(fit: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        finders = [each for each in trainer.callbacks if isinstance(each, cls)]
+        for finder in [each for each in finders if type(each).on_fit_start is cls.on_fit_start]:
+            given = inspect.signature(fit).bind(trainer, *args, **kwargs).arguments
+            search = getattr(accel.tuner.Tuner(trainer), method)
+            own = {**vars(finder), "_num_training": vars(finder).get("_num_training_steps")}
+            options = {name: own.get(f"_{name}", given.get(name)) for name in inspect.signature(search).parameters}
+            options = {name: value for name, value in options.items() if name in given or f"_{name}" in own}
+            setattr(finder, result, search(**options))
+        fit(trainer, *args, **kwargs)
 
 
 def _adapt_summary(cls: Any) -> None:
@@ -136,3 +150,11 @@ def build_as_cli(cls: type, hparams: dict[str, Any]) -> Any:
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         hparams = {name: value for name, value in hparams.items() if name in parameters}
     return import_module(module).instantiate_module(cls, hparams)
+
+
+def trust_in_darts(serialization: Any) -> None:
+    """Darts loads a saved model's callbacks if Lightning defines them. Those that stand in for them count too."""
+    offered = vars(import_module("pytorch_lightning.callbacks")).values()
+    serialization.add_safe_globals(
+        [each for each in offered if isinstance(each, type) and each.__module__.startswith("accel.callbacks.")]
+    )

@@ -87,6 +87,11 @@ class EpochLoop(_View):
     __slots__ = ()
     max_steps, min_steps = _limit("max_steps"), _limit("min_steps")
 
+    def _should_check_val_epoch(self) -> bool:
+        """Lightning's progress bars ask this for their totals."""
+        every = self.trainer.check_val_every_n_epoch
+        return self.trainer.enable_validation and (every is None or (self.progress.epoch + 1) % every == 0)
+
     @property
     def val_loop(self) -> ValidationLoop:
         return ValidationLoop(self.trainer)

@@ -41,11 +41,11 @@ def _watch_subclasses(root: Any) -> None:
 
 
 def _choose_base(cls: type) -> None:
-    if any(base in _originals for base in cls.__mro__):
+    if has_lightnings_code(cls):
         return
     ours = next(base for base in cls.__mro__ if base.__module__.startswith("accel."))
     written = [base for base in cls.__mro__ if not issubclass(ours, base)]
-    used = {name for base in written for name in _names_in(base)}
+    used = {name for base in written for name in _names_in(base)} - {name for base in written for name in _stored(base)}
     candidates = [theirs for theirs, each in _originals.items() if each is ours and ours not in _ROOTS]
     candidates.sort(key=lambda theirs: "fabric" in theirs.__module__)  # Among equals, the one for a Trainer.
     needed = {theirs: len((used & _insides(theirs)) - _insides(ours)) for theirs in candidates}
@@ -69,12 +69,19 @@ def _names_in(cls: type) -> Iterator[str]:
         yield from getattr(getattr(function, "__code__", None), "co_names", ())
 
 
+def _stored(cls: type) -> set[str]:
+    """The attributes that the class's methods set."""
+    codes = [function.__code__ for function in _functions(cls) if hasattr(function, "__code__")]
+    return {each.argval for code in codes for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
+
+
 @cache
-def _insides(cls: type) -> frozenset[str]:
-    """The class's attributes, and those that its methods set."""
-    functions = [function for base in cls.__mro__ for function in _functions(base) if hasattr(function, "__code__")]
-    stored = (each.argval for code in functions for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
-    return frozenset(name for name in (*dir(cls), *stored) if not name.startswith("__"))
+def _insides(cls: type) -> set[str]:
+    return {name for name in set(dir(cls)).union(*map(_stored, cls.__mro__)) if not name.startswith("__")}
+
+
+def has_lightnings_code(cls: type) -> bool:
+    return any(base in _originals for base in cls.__mro__)
 
 
 @cache

@@ -18,6 +18,7 @@ PACKAGES = {
 }
 """Each package that Lightning installs, and the APIs in it."""
 VARIABLE = "ACCEL_REPLACE_LIGHTNING"
+_DARTS = "darts.utils.serialization"
 
 
 def replace_lightning() -> None:
@@ -65,7 +66,7 @@ def _follow_children() -> None:
 
 class _Watcher:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in PACKAGES:
+        if name not in PACKAGES and name != _DARTS:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
@@ -84,7 +85,10 @@ class _ReplacingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _replace_in(module.__name__)
+        if module.__name__ != _DARTS:
+            _replace_in(module.__name__)
+        elif find_spec("pytorch_lightning"):
+            import_module("accel.compat.adapters").trust_in_darts(module)
 
 
 def _replace_in(package: str) -> None:

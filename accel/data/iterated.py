@@ -78,6 +78,8 @@ class IteratedSource(Source):
         hands, ahead = self._hands, self._ahead
         dealing = Dealing(hands, self.window)
         end = float("inf") if limit is None else dealing.advance(position, limit)
+        if _ends_at_its_length() and (length := self.length()) is not None:
+            end = min(end, length)
         try:
             while position < end:
                 self._read_up_to(min(end, position + (1 + self.lookahead) * hands))
@@ -220,6 +222,13 @@ class IteratedSource(Source):
         reads_on = position is not None and not state["exhausted"]
         state = {**state, "read": position or 0, "shufflers": None if reads_on else state["shufflers"]}
         return state, place and {**place, "read": position or 0}
+
+
+def _ends_at_its_length() -> bool:
+    """Lightning reads no further than `len`, so its libraries have loaders that are endless, or fail, beyond that."""
+    from accel.compat.switch import is_on
+
+    return is_on()
 
 
 def _trusted_keeper(loader: Any) -> Any:

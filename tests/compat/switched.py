@@ -1,5 +1,6 @@
 """Lightning code with no word of accel. `switched.py NAME...` saves what each scenario returns in results.pt."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -148,6 +149,37 @@ def fabric():
         fabric.log("loss", loss)
     fabric.logger.finalize("success")
     return loss.item(), len(Path(fabric.logger.log_dir, "metrics.csv").read_text().splitlines())
+
+
+def endless_loader():
+    class Endless(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return len(DATA)
+
+        def __iter__(self):
+            return itertools.cycle(DATA)
+
+    trainer = L.Trainer(max_epochs=2, max_steps=50, accelerator="cpu", logger=False)
+    trainer.fit(Model(), DataLoader(Endless(), 4))
+    return trainer.global_step, weights(trainer)
+
+
+def finders():
+    class Tuned(Model):
+        lr, batch_size = 0.1, 2
+
+        def train_dataloader(self):
+            return DataLoader(DATA, self.batch_size)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+    model, rates = Tuned(), callbacks.LearningRateFinder(1e-4, 0.1, num_training_steps=20)
+    for finder in (callbacks.BatchSizeFinder(max_trials=2), rates):
+        trainer = L.Trainer(max_epochs=1, accelerator="cpu", logger=False, callbacks=finder)
+        trainer.fit(model)
+    used = trainer.optimizers[0].param_groups[0]["lr"]
+    return model.batch_size > 2, len(rates.optimal_lr.results["lr"]), used == model.lr == rates.optimal_lr.suggestion()
 
 
 def home_of_trainer(_=None):

@@ -25,6 +25,8 @@ COMPARED = [
     "objects_in_checkpoints",
     "checkpoint_plugins",
     "fabric",
+    "endless_loader",
+    "finders",
 ]
 
 
@@ -98,8 +100,6 @@ for api in ("lightning.pytorch", "pytorch_lightning"):
     assert get("trainer.connectors.accelerator_connector._AcceleratorConnector")(accelerator="cpu")._devices_flag == 1
     model = get("demos.boring_classes.BoringModel")()
     accel.Trainer(max_steps=1, accelerator="cpu", logger=get("loggers.logger.DummyLogger")()).fit(model)
-    with pytest.raises(ValueError, match="Tuner"):
-        accel.Trainer(max_steps=1, accelerator="cpu", callbacks=get("callbacks.LearningRateFinder")()).fit(model)
 assert lightning_fabric.Fabric is sys.modules["lightning"].Fabric is accel.Engine
 """
 TOO_LATE = """
