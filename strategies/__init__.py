@@ -30,4 +30,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in __all__:  # One process should not wait for the code that runs many.
         return registry.lookup(name.removesuffix("Strategy").replace("Parallel", "_parallel").lower())
+    if name in ("DeepSpeedStrategy", "ParallelStrategy"):  # `from ... import` would hide an AttributeError's message.
+        raise ImportError(f"accel has no {name}. Use FSDPStrategy to shard a model, and DDPStrategy otherwise.")
     raise AttributeError(f"module 'accel.strategies' has no attribute {name!r}")

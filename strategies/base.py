@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from accel.checkpoint.files import read_checkpoint, remove_checkpoint, write_che
 from accel.data.batches import move_batch
 from accel.distributed.cluster import Cluster
 from accel.distributed.communicator import Communicator
-from accel.errors import MisconfigurationException
+from accel.errors import MisconfigurationException, missing_attribute
 
 T = TypeVar("T")
 
@@ -53,6 +53,9 @@ class Strategy:
     """Whether this rank has run out of batches and is running a borrowed one."""
 
     _copy_stream: Any = None
+
+    if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
+        __getattr__ = missing_attribute
 
     @property
     def root_device(self) -> torch.device:
@@ -268,7 +271,11 @@ class Strategy:
 class SingleDeviceStrategy(Strategy):
     """One process on one device."""
 
-    def __init__(self, device: torch.device | str | None = None) -> None:
+    def __init__(self, device: torch.device | str | None = None, **lacking: Any) -> None:
+        if lacking:
+            from accel.compat.strategy_arguments import refuse
+
+            refuse(self, lacking)
         if device is not None:
             raise MisconfigurationException("Choose the device with Trainer(accelerator=..., devices=[index]).")
 

@@ -60,10 +60,9 @@ class DDPStrategy(Collectives):
         **lacking: Any,
     ) -> None:
         if lacking:
-            raise MisconfigurationException(
-                f"{type(self).__name__} has no argument {next(iter(lacking))!r}. The Trainer's arguments choose the "
-                "devices and the precision; for anything else, subclass the strategy."
-            )
+            from accel.compat.strategy_arguments import refuse
+
+            refuse(self, lacking)
         self.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if self.timeout <= timedelta(0) or bucket_cap_mb <= 0:
             raise MisconfigurationException(f"{type(self).__name__} needs a timeout and a bucket_cap_mb above zero.")

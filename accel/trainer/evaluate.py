@@ -1,7 +1,7 @@
 """The loops that change no weights: validation, test and prediction."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,8 @@ import torch
 
 from accel.callbacks import BasePredictionWriter
 from accel.data.batches import compact, move_batch
+from accel.data.loaders import flatten
+from accel.data.samplers import epoch_set_first
 from accel.data.stream import Stream
 from accel.errors import MisconfigurationException
 from accel.trainer.accumulators import LOADER_MARK, Accumulators, close
@@ -33,7 +35,7 @@ def evaluate(
     of_batches: Accumulators = {}
     of_hooks: Accumulators = {}
     results = []
-    with _evaluation_mode(run, phase):
+    with _evaluation_mode(run, phase), _epoch_set_first(run, phase):
         metrics.enter_hooks(of_hooks)
         hooks.call(f"on_{phase}_start")
         _start_epoch(run, phase)
@@ -69,6 +71,11 @@ def _start_epoch(run: "RunState", phase: str) -> None:
         run.fit.scored.put_back_loaded()
 
 
+def _epoch_set_first(run: "RunState", phase: str) -> AbstractContextManager[None]:
+    loaders = run.data.loaders["val" if phase == "validation" else phase]
+    return epoch_set_first(flatten(loaders), run.trainer.current_epoch)
+
+
 def _close_own_names(accumulators: Accumulators) -> None:
     """Between two loaders. A name without the loader's index goes on, and so combines all loaders that log it."""
     own = {name: accumulators.pop(name) for name in list(accumulators) if LOADER_MARK in name}
@@ -100,7 +107,7 @@ def predict(run: "RunState", streams: list[Stream], keep: bool) -> list[list[Any
     run.predictions = made = Predictions(len(streams), keep or any(map(_writes_epochs, run.trainer.callbacks)))
     # Pickling a slice for the other ranks would send all of the tensor that it was cut from.
     to_host = compact if strategy.world_size > 1 else partial(move_batch, device=torch.device("cpu"))
-    with _evaluation_mode(run, "predict"):
+    with _evaluation_mode(run, "predict"), _epoch_set_first(run, "predict"):
         hooks.call("on_predict_start")
         _start_epoch(run, "predict")
         for index in range(len(streams)):

@@ -36,7 +36,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     automatic_optimization = True
     example_input_array: Any = None
-    strict_loading = True
+    fabric: Any = None
+    """The Engine that has set this module up, if one has."""
+    fabric_optimizers: Sequence[Optimizer] = ()
+    _strict_loading: bool | None = None
     _traced_logs: list[tuple[Any, ...]] | None = None
 
     def __init__(self) -> None:
@@ -81,7 +84,29 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
                 child.trainer = trainer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_traced_logs": None}
+        return {**super().__getstate__(), "_traced_logs": None, "fabric": None, "fabric_optimizers": ()}
+
+    @property
+    def strict_loading(self) -> bool:
+        """Whether a checkpoint must have exactly this module's weights. None means True."""
+        return self._strict_loading is not False
+
+    @strict_loading.setter
+    def strict_loading(self, strict: bool | None) -> None:
+        self._strict_loading = None if strict is None else bool(strict)
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the module is on an accelerator of any kind."""
+        return vars(self).get("on_gpu", not torch.empty(0, device=self.device).is_cpu)
+
+    @on_gpu.setter
+    def on_gpu(self, value: bool) -> None:
+        vars(self)["on_gpu"] = value
+
+    @property
+    def _runner(self) -> Any:
+        return self._trainer or self.fabric
 
     @property
     def device(self) -> torch.device:
@@ -112,7 +137,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     @property
     def global_rank(self) -> int:
-        return self._trainer.global_rank if self._trainer else 0
+        return self._runner.global_rank if self._runner else 0
 
     @property
     def device_mesh(self) -> Any:
@@ -121,15 +146,15 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     @property
     def local_rank(self) -> int:
-        return self._trainer.local_rank if self._trainer else 0
+        return self._runner.local_rank if self._runner else 0
 
     @property
     def logger(self) -> "Logger | None":
-        return self._trainer.logger if self._trainer else None
+        return self._runner.logger if self._runner else None
 
     @property
     def loggers(self) -> "list[Logger]":
-        return self._trainer.loggers if self._trainer else []
+        return self._runner.loggers if self._runner else []
 
     # Logging and talking to other ranks.
 
@@ -162,7 +187,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
                 value = value.detach().clone() if isinstance(value, Tensor) else value
                 self._traced_logs.append((name, value, batch_size, options))
         elif self._trainer is None:
-            warn("self.log does nothing outside a Trainer's run.")
+            if self.fabric is None:
+                warn("self.log does nothing outside a Trainer's run.")
+            elif logger is not False:
+                self.fabric.log(name, value)
         elif self._trainer.barebones:
             warn("self.log does nothing with barebones=True.")
         else:
@@ -199,9 +227,12 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list of several, wrapped so that `step` handles precision, hooks and counting."""
-        optimizers = self.trainer.optimizers and (
-            self._optimization.wrapped if use_pl_optimizer else self.trainer.optimizers
-        )
+        if self._trainer is None and self.fabric is not None:
+            optimizers = self.fabric_optimizers
+        else:
+            optimizers = self.trainer.optimizers and (
+                self._optimization.wrapped if use_pl_optimizer else self.trainer.optimizers
+            )
         return optimizers[0] if len(optimizers) == 1 else list(optimizers)
 
     def lr_schedulers(self) -> Any:
@@ -211,7 +242,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Backward with loss scaling and averaging over the ranks, for `automatic_optimization = False`."""
-        self._optimization.manual_backward(loss, *args, **kwargs)
+        if self._trainer is None and self.fabric is not None:
+            self.fabric.backward(loss, *args, **kwargs)
+        else:
+            self._optimization.manual_backward(loss, *args, **kwargs)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(*args, **kwargs)
@@ -314,6 +348,9 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("accel has no `to_onnx`. Call torch.onnx.export on the module.")
+
+    def to_tensorrt(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("accel has no `to_tensorrt`. Call torch_tensorrt.compile on the module.")
 
     def to_torchscript(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("accel has no `to_torchscript`. Call torch.export.export on the module.")
