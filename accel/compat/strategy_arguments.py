@@ -13,15 +13,12 @@ _INSTEAD = {
     "cluster_environment": "accel finds the cluster from the variables of torchrun, srun or mpirun.",
     "checkpoint_io": "Pass it as the Trainer's `plugins`.",
     "start_method": "accel starts the ranks in the way that suits a script or a notebook.",
-    "activation_checkpointing": "Pass `activation_checkpointing_policy`, a set of classes.",
-    "cpu_offload": "Shard over more devices, or use `activation_checkpointing_policy`.",
-    "device_mesh": "Use ModelParallelStrategy.",
 }
 _IDLE = {
     "start_method": "popen",
     "dim": 0,
-    **dict.fromkeys(("init_sync", "use_orig_params", "limit_all_gathers"), True),
-    **dict.fromkeys(("cpu_offload", "check_reduction", "skip_all_reduce_unused_params", "forward_prefetch"), False),
+    **dict.fromkeys(("init_sync", "limit_all_gathers"), True),
+    **dict.fromkeys(("check_reduction", "skip_all_reduce_unused_params", "forward_prefetch"), False),
     **dict.fromkeys(("sync_module_states", "batched_grad_copy"), False),
 }
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
 
 Hook = Callable[..., Any]
+_KEYWORDS = inspect.Parameter.VAR_KEYWORD
 _SAVE_POINTS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end")
 
 
@@ -30,6 +31,16 @@ def fitted(hook: Hook, available: int) -> Hook:
         return hook
     wanted = sum(kind in (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD) for kind in kinds)
     return hook if wanted >= available else lambda *args: hook(*args[:wanted])
+
+
+def call_with_stage(hook: Hook, stage: Any) -> None:
+    """By keyword, as Lightning does, unless the hook has its own name for it or takes `*args`."""
+    parameters = inspect.signature(hook).parameters
+    named = parameters.get("stage")
+    if named.kind is not named.POSITIONAL_ONLY if named else [p.kind for p in parameters.values()] == [_KEYWORDS]:
+        hook(stage=stage)
+    else:
+        hook(stage)
 
 
 def with_loader_index(hook: Hook, arguments: int, loaders: int) -> Hook:

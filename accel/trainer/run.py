@@ -15,7 +15,7 @@ from accel.checkpoint.weights import plain_state_dict
 from accel.engine.memory import explain_out_of_memory
 from accel.notices import notice, warn
 from accel.trainer import torchmetrics
-from accel.trainer.calls import overrides
+from accel.trainer.calls import call_with_stage, overrides
 from accel.trainer.evaluate import evaluate, predict
 from accel.trainer.finding import locate
 from accel.trainer.fit import FitLoop
@@ -85,14 +85,15 @@ def _open_checkpoint(state: RunState, asked: Location, weights_only: bool | None
 
 def call_everywhere(state: RunState, hook: str) -> None:
     trainer = state.trainer
-    if trainer.datamodule is not None:
-        getattr(trainer.datamodule, hook)(trainer.state.fn)
-    state.hooks.call(hook, trainer.state.fn)
+    for each in filter(None, [getattr(trainer.datamodule, hook, None), *state.hooks.get(hook)]):
+        call_with_stage(each, trainer.state.fn)
 
 
 def call_setup_hooks(state: RunState) -> None:
     module, strategy = state.module, state.strategy
     for owner in (state.trainer.datamodule, module):
+        if not overrides(owner, "prepare_data", Module):
+            continue
         if owner is not None and (strategy.local_rank if owner.prepare_data_per_node else strategy.global_rank) == 0:
             owner.prepare_data()
     strategy.communicator.sum("prepare_data")

@@ -217,3 +217,47 @@ def test_lacking_attributes_leave_other_lookups_alone():
         _ = type("Plain", (accel.Callback,), {"broken": Both.broken})().broken
     with pytest.raises(AttributeError, match=r"'train_progress_bar'\. Use `get_metrics`"):
         _ = TQDMProgressBar().train_progress_bar
+
+
+def test_hooks_that_are_none_are_not_called():
+    names = ("prepare_data", "setup", "configure_model", "on_train_epoch_end", "on_save_checkpoint")
+    assert fit(model_with(**dict.fromkeys(names))).global_step == 8
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        lambda self, *, stage: self.seen.append(stage),
+        lambda self, other=None, stage=None: self.seen.append(stage),
+        lambda self, **kwargs: self.seen.append(kwargs["stage"]),
+        lambda self, phase: self.seen.append(phase),
+        lambda self, *args: self.seen.extend(args),
+    ],
+)
+def test_the_stage_reaches_any_signature(setup):
+    assert fit(model_with(setup=setup, teardown=setup), fast_dev_run=True).lightning_module.seen == ["fit", "fit"]
+
+
+def test_a_validation_sampler_has_its_epoch_before_the_hooks():
+    model = model_with(on_validation_start=lambda self: self.seen.append(self.trainer.val_dataloaders.sampler.epoch))
+    trainer().fit(model, DataLoader(POINTS, 8), DataLoader(POINTS, 8, sampler=Rolled(POINTS)))
+    assert model.seen == [0, 1]
+
+
+def test_a_module_logs_and_steps_through_an_engine():
+    model = model_with(on_my_event=lambda self, value: self.seen.append(value))
+    logger = accel.loggers.CSVLogger("logs")
+    engine = accel.Fabric(accelerator="cpu", loggers=logger)
+    prepared, optimizer = engine.setup(model, model.configure_optimizers())
+    assert (model.fabric, model.optimizers(), model.logger, model.on_gpu) == (engine, optimizer, logger, False)
+    model.manual_backward(prepared.training_step(POINTS))
+    optimizer.step()
+    engine.call("on_my_event", value=3)
+    logger.save()
+
+    plain = Model()
+    (loss := plain.layer(POINTS).square().mean()).backward()
+    plain.configure_optimizers().step()
+    assert (model.seen, torch.equal(model.layer.weight, plain.layer.weight)) == ([3], True)
+    assert f"{loss.item():.6f}"[:-1] in Path(logger.log_dir, "metrics.csv").read_text()
+    assert copy.deepcopy(model).fabric is None

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 PACKAGES = ("callbacks", "loggers", "profilers", "strategies")
 NEEDED = {
     "monitor": "loss",
+    "save_dir": "logs",
     "batch_size_fn": len,
     "scheduling": {0: 1},
 }
