@@ -59,7 +59,8 @@ class Root(nn.Module):
     def run(self, step: Callable[..., Any], in_trainer_step: bool, /, *args: Any, **kwargs: Any) -> Any:
         """Call `step` with the root's weights gathered. All ranks do so together."""
         if self.schedule is not None:
-            self._gather_on_demand()
+            if self._gathers_on_demand:
+                self._gather_on_demand()
             return step(*args, **kwargs)
         if self.narrow_dtype and not torch.is_autocast_enabled(self.lockstep.device.type):  # A call from a hook.
             with self.autocast(self.narrow_dtype):
