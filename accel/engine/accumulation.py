@@ -137,6 +137,8 @@ class Window:
             return
         windows = [share["window"] for share in saved]
         self.batches, self.size = own["batches_in_window"], size or own["window"]["size"]
+        if self.size * topology.replicas == own["window"]["size"] * len(saved):  # The same step, in other rounds.
+            self.batches = max(1, self.batches * len(saved) // topology.replicas)
         self._unit = max(window["unit"] for window in windows)
         self.weight = sum(window["weight"] for window in windows[topology.replica :: topology.replicas])
         if not self._unit:
