@@ -50,6 +50,11 @@ class IndexedSource(Source):
         total = length_of(self._sampler)
         return None if total is None else total - total % self._full_round
 
+    def fix_window(self, window: int, drop_last: bool) -> bool:
+        """The sampler then runs to its end, as in a plain loop. Torch's draw once more there."""
+        self.window, self._full_round = window, window if drop_last else 1
+        return False
+
     def stretch(self, total: int) -> None:
         """From the next `begin` or `restore` on, the sampler starts over until there have been `total` batches."""
         self._total = total
@@ -63,7 +68,8 @@ class IndexedSource(Source):
         if self._total is not None:
             indices = islice(indices, max(0, self._total - position))
         elif self._full_round > 1:
-            indices = chain.from_iterable(zip(*[indices] * self._full_round, strict=False))
+            rest_of_step = islice(indices, -position % self.window if self.window else 0)
+            indices = chain(rest_of_step, chain.from_iterable(zip(*[indices] * self._full_round, strict=False)))
         sizes = islice(Dealing(hands, self.window).sizes_from(position), limit)
         deals: Iterator[list[Any]] = takewhile(bool, (list(islice(indices, size)) for size in sizes))
         if self._fetch is None:

@@ -52,9 +52,10 @@ class Source(ABC):
     _full_round = 1
     """An epoch is cut to a multiple of this many batches."""
 
-    def fix_window(self, window: int) -> None:
-        """End a round wherever a step ends. Under `drop_last` the stream then drops a short step, not a short round."""
+    def fix_window(self, window: int, drop_last: bool) -> bool:
+        """End a round wherever a step ends. Returns whether the stream must drop a short last step itself."""
         self.window, self._full_round = window, 1
+        return drop_last
 
     @abstractmethod
     def length(self) -> int | None:

@@ -49,14 +49,13 @@ class Stream:
         self.lanes = (self._replicas if source.dealt else 1) * strategy.batches_per_step
         """How far a full round moves the position."""
         self.global_batch, self.dealing = global_batch, Dealing(self.lanes, global_batch and global_batch.window)
-        if global_batch:
-            source.fix_window(global_batch.window)
+        self._drops_short_step = global_batch and source.fix_window(global_batch.window, global_batch.drop_last)
         self.measure()
 
     def measure(self) -> None:
         """Set `num_batches`, the rounds in an epoch, which is infinite where unknown."""
         length = self.source.length()
-        whole_steps, per_step = self.global_batch and self.global_batch.drop_last, self.dealing.rounds_per_window
+        whole_steps, per_step = self._drops_short_step, self.dealing.rounds_per_window
         if whole_steps and length is not None:
             length -= length % (self.dealing.window or 1)
         rounds = math.inf if length is None else self.dealing.rounds_until(length)

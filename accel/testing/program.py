@@ -138,7 +138,7 @@ def _length(asked: dict[str, Any], job: Job, record: Record) -> dict[str, Any]:
     if job.batches:
         arguments.update(limit_train_batches=1.0, val_check_interval=1.0, check_val_every_n_epoch=1, compile=False)
         arguments.update(accumulate_grad_batches=2 if job.batches == "halves" and job.ranks == 1 else 1)
-        arguments.update(use_distributed_sampler=False)
+        arguments.update(use_distributed_sampler=False, global_batch_size=None)
         if str(asked.get("precision") or 32) not in ("32", "32-true", "64", "64-true"):
             record.adaptations.add(f"float32 in place of {asked['precision']}")
             arguments["precision"] = "32-true"
@@ -169,9 +169,15 @@ def _may_have_one_epoch(asked: dict[str, Any], trainer: Trainer) -> bool:
     if isinstance(limit, int) or (steps == -1 and asked.get("max_epochs") not in (None, -1)):
         return False
     try:
-        return len(trainer.train_dataloader) >= steps * (asked.get("accumulate_grad_batches") or 1) > 0
+        return len(trainer.train_dataloader) >= steps * _batches_per_step(asked, trainer) > 0
     except (TypeError, NotImplementedError):
         return True
+
+
+def _batches_per_step(asked: dict[str, Any], trainer: Trainer) -> int:
+    if trainer.global_batch_size:
+        return trainer.accumulate_grad_batches
+    return asked.get("accumulate_grad_batches") or 1
 
 
 def _as_datamodule(data: Any) -> Any:

@@ -11,7 +11,7 @@ from accel.notices import notice
 
 T = TypeVar("T")
 _START_UP_BATCHES = 5
-_LEAST_BATCHES, _LEAST_SECONDS = 20, 5.0
+_LEAST_BATCHES, _LEAST_SECONDS = 10, 2.0
 
 
 class DataWait:

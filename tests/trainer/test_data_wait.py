@@ -16,10 +16,11 @@ from tests import toys
         (lambda index: 0.4, 0.6, 0, 30, 1),
         (lambda index: 0.3, 0.7, 0, 30, 0),
         (lambda index: 0.004, 0.001, 0, 30, 0),
-        (lambda index: 4.0, 1.0, 0, 5, 0),
+        (lambda index: 0.03, 0.001, 0, 30, 1),
+        (lambda index: 4.0, 1.0, 0, 4, 0),
         (lambda index: 0.4, 0.1, 0.5, 30, 0),
     ],
-    ids=["slow data", "under a third", "a short run", "few batches", "a busy device"],
+    ids=["slow data", "under a third", "a short run", "three seconds", "few batches", "a busy device"],
 )
 def test_waiting_for_data_is_said_once(load, step, device, size, said, monkeypatch, capsys):
     assert run(load, step, device, size, monkeypatch, capsys).count("waiting for data. Try num_workers=2") == said

@@ -1,13 +1,17 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
+from accel.callbacks import ModelCheckpoint
 from accel.errors import MisconfigurationException
 from accel.loggers import CSVLogger
+from accel.testing import verify
 from tests import toys
 from tests.trainer import global_batches as runs
 from tests.trainer.global_batches import fitted, loader, plain
@@ -111,3 +115,37 @@ def test_a_short_batch_in_mid_epoch_is_reported():
 
     with pytest.warns(UserWarning, match="gave 1 samples in place of 2"):
         fitted(DataLoader(toys.dataset(), batch_sampler=Buckets([[0, 1], [2], [3, 4]])))
+
+
+@pytest.mark.parametrize("batch_size", [2, 16])
+def test_drop_last_leaves_the_loaders_generator_where_a_plain_loop_does(batch_size):
+    def own(size):
+        return loader(size, drop_last=True, generator=torch.Generator().manual_seed(0))
+
+    expected = plain(batches=own(16))
+    toys.assert_same_weights(fitted(own(batch_size), callbacks=runs.SaveAt(3, "early.ckpt")), expected, 1e-6)
+    toys.assert_same_weights(fitted(own(batch_size), ckpt_path="early.ckpt"), expected, 1e-6)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_plateau_schedule_keeps_its_frequency_when_a_resume_begins_with_validation(step):
+    class Plateau(toys.Validated):
+        def configure_optimizers(self):
+            optimizer = toys.sgd(self.parameters())
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+            schedule = {"scheduler": scheduler, "interval": "step", "frequency": 2, "monitor": "val_loss"}
+            return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def run(batch_size, path=None, **arguments):
+        arguments.update(global_batch_size=16, val_check_interval=1)
+        return toys.fitted(Plateau(), loader(batch_size), toys.loader(4), path, **arguments)
+
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = run(16, callbacks=saver, enable_checkpointing=True)
+    toys.assert_same_weights(run(8, f"step={step}.ckpt"), whole, 1e-6)
+
+
+@pytest.mark.slow
+def test_verify_judges_a_program_with_a_global_batch_size():
+    report = verify(toys.Regression, partial(loader, 4), lambda: {"global_batch_size": 16, "max_epochs": 2})
+    assert {check.status for check in report.checks} == {"pass"}
