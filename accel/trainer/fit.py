@@ -127,10 +127,11 @@ class FitLoop:
         accumulation = self.trainer.accumulate_grad_batches
         self.resuming.restore_after_train_start()
         (stream,) = self.run.data.streams("train")
-        if not stream.global_batch:
-            return
-        self.trainer.accumulate_grad_batches = accumulation  # The saved run may have split its steps in another way.
-        if self.window.batches and not self.progress.position % stream.global_batch.window:
+        if stream.global_batch:  # The saved run may have split its steps in another way.
+            self.trainer.accumulate_grad_batches = accumulation
+        if not self.window.batches:  # A plateau scheduler may count steps by it before the first batch.
+            self.window.size = self.trainer.accumulate_grad_batches
+        elif stream.global_batch and not self.progress.position % stream.global_batch.window:
             raise MisconfigurationException(
                 "The checkpoint is from the middle of an optimizer step of another size than global_batch_size="
                 f"{stream.global_batch.samples}. Resume as it was saved, or from a checkpoint saved after a step."

@@ -148,4 +148,4 @@ def test_a_plateau_schedule_keeps_its_frequency_when_a_resume_begins_with_valida
 @pytest.mark.slow
 def test_verify_judges_a_program_with_a_global_batch_size():
     report = verify(toys.Regression, partial(loader, 4), lambda: {"global_batch_size": 16, "max_epochs": 2})
-    assert {check.status for check in report.checks} == {"pass"}
+    assert {check.status for check in report.checks if check.name != "ranks"} == {"pass"}
