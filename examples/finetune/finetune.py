@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
 import accel
 
@@ -14,11 +14,42 @@ PADDING = -100  # The target that cross_entropy ignores.
 
 
 class LanguageModel(accel.Module):
-    def __init__(self, name: str, lr: float = 5e-5, warmup_steps: int = 10, dropout: bool = True):
+    """With a `lora_rank`, only adapters of that rank are trained. `export` is by default in the log folder."""
+
+    def __init__(
+        self,
+        name: str,
+        lr: float = 5e-5,
+        warmup_steps: int = 10,
+        dropout: bool = True,
+        lora_rank: int = 0,
+        export: str | None = None,
+    ):
         super().__init__()
         self.save_hyperparameters()
-        # from_pretrained leaves a model in eval mode, and accel keeps the mode it is given.
-        self.model = AutoModelForCausalLM.from_pretrained(name).train(dropout)
+        self.model = None
+
+    def configure_model(self):
+        if self.model is not None:
+            return
+        config, dtype = AutoConfig.from_pretrained(self.hparams.name), torch.get_default_dtype()
+        # Empty initialisation: no memory is taken here, and under FSDP each rank then reads only its own shards.
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+            if rank := self.hparams.lora_rank:
+                from peft import LoraConfig, get_peft_model
+
+                lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+                model = get_peft_model(model, lora)
+        accel.weights.load(model, self.hparams.name)
+        self.model = model.train(self.hparams.dropout)
+
+    def on_fit_end(self):
+        folder = self.hparams.export or Path(self.trainer.log_dir, "model")
+        accel.weights.save(self.model, folder, trainable_only=bool(self.hparams.lora_rank))
+        if self.trainer.is_global_zero:
+            AutoTokenizer.from_pretrained(self.hparams.name).save_pretrained(Path(folder).expanduser())
+        self.print(f"Exported to {folder}")
 
     def forward(self, tokens):
         # Padding stands on the right, where causal attention hides it, so no mask is needed.
@@ -39,7 +70,7 @@ class LanguageModel(accel.Module):
         return F.cross_entropy(self(inputs).flatten(0, 1), targets.flatten()), (targets != PADDING).sum()
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
+        optimizer = torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], lr=self.hparams.lr)
         steps = self.trainer.estimated_stepping_batches
         schedule = get_linear_schedule_with_warmup(optimizer, self.hparams.warmup_steps, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -70,7 +70,7 @@ def plain_losses(book):
 @pytest.fixture(autouse=True)
 def _remove_large_checkpoints():
     yield
-    for path in Path().rglob("*.ckpt"):
+    for path in (*Path().rglob("*.ckpt"), *Path().rglob("*.safetensors")):
         path.unlink()
 
 
@@ -95,6 +95,11 @@ def logged_losses(output):
         return [float(row["val_loss"]) for row in csv.DictReader(file) if row["val_loss"]]
 
 
+def loss_of_export(kind, book):
+    inputs, targets = runpy.run_path(str(EXAMPLE / "finetune.py"))["Paragraphs"](book, "out", LENGTH).val_set.tensors
+    return F.cross_entropy(kind.from_pretrained("out").eval()(inputs).logits.flatten(0, 1), targets.flatten()).item()
+
+
 @pytest.mark.parametrize(
     ("ranks", "words"),
     [
@@ -106,13 +111,22 @@ def logged_losses(output):
     ids=["cpu", "ddp", "fsdp", "simulated hpu"],
 )
 def test_the_loss_follows_a_plain_loop(ranks, words, book, plain_losses):
-    assert logged_losses(fit(book, *words, ranks=ranks)) == pytest.approx(plain_losses, abs=1e-3)
+    from transformers import AutoModelForCausalLM
+
+    assert logged_losses(fit(book, *words, "model.export=out", ranks=ranks)) == pytest.approx(plain_losses, abs=1e-3)
+    assert loss_of_export(AutoModelForCausalLM, book) == pytest.approx(plain_losses[-1], abs=1e-3)
 
 
-def test_a_preempted_run_with_dropout_and_shuffling_ends_as_if_it_never_stopped(book):
+def test_a_preempted_lora_run_with_dropout_and_shuffling_ends_as_if_it_never_stopped(book):
+    from peft import AutoPeftModelForCausalLM
+
     Path("preemption.py").write_text(PREEMPTION)
-    random = ["model.dropout=true", "data.shuffle=true"]
-    fit(book, *random, "ckpt_path=last", "trainer.callbacks=[preemption.Preempt]", status=128 + signal.SIGTERM)
+    random = [EXAMPLE / "lora.yaml", "model.dropout=true", "data.shuffle=true", "trainer.enable_checkpointing=true"]
+    preempted = "trainer.callbacks=[preemption.Preempt, {class_path: ModelCheckpoint, init_args: {trainable_only: true}}]"
+    fit(book, *random, "ckpt_path=last", preempted, status=128 + signal.SIGTERM)
     resumed = fit(book, *random, "ckpt_path=last")
     assert json.loads(resumed)["checkpoint"]
-    assert logged_losses(resumed) == logged_losses(fit(book, *random))
+    assert logged_losses(resumed) == logged_losses(fit(book, *random, "model.export=out"))
+    assert max(path.stat().st_size for path in Path().rglob("*.ckpt")) < 15e6
+    assert logged_losses(resumed)[-1] < logged_losses(resumed)[0] - 0.01
+    assert loss_of_export(AutoPeftModelForCausalLM, book) == pytest.approx(logged_losses(resumed)[-1], abs=1e-3)
