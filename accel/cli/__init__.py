@@ -37,7 +37,7 @@ COMMANDS = {
     "scan": Command("scan", "list the CUDA-only calls in source files", touches_device=False),
     "rules": Command("rules", "list the migration rules", touches_device=False),
     "check": Command("check", "check a model's operators against a target's table"),
-    "export": Command("export", "export a model to a .pte file"),
+    "export": Command("export", "export a model to a .pte file, or its weights to safetensors"),
 }
 
 

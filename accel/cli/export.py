@@ -58,8 +58,8 @@ def _export_weights(args: argparse.Namespace) -> int:
     from accel.cli.rehearsal import rehearse
     from accel.weights import save
 
-    with context.keeping_empty(), rehearse(args) as rehearsal:
-        rehearsal.set_up(_checkpoint(args, rehearsal.config), only_weights=True)
+    with context.keeping_empty(), rehearse(args, only_weights=True) as rehearsal:
+        rehearsal.set_up(_checkpoint(args, rehearsal.config))
         parts = dict(rehearsal.model.named_modules(remove_duplicate=False))
         if (name := args.module or "") not in parts:
             children = ", ".join(part for part in parts if part and "." not in part)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from typing import Any
 
+from accel import strategies
 from accel.checkpoint.files import read_checkpoint
 from accel.checkpoint.frozen import check_frozen
 from accel.checkpoint.loading import with_shards
@@ -24,15 +25,17 @@ from accel.trainer.restoring import restore_model
 from accel.trainer.run import call_everywhere, call_setup_hooks
 
 # The config may well ask for eight cards that this machine lacks.
-_ON_ONE_CPU = ["trainer.accelerator=cpu", "trainer.devices=1", "trainer.num_nodes=1", "trainer.strategy=auto"]
+_ON_ONE_CPU = ["trainer.accelerator=cpu", "trainer.devices=1", "trainer.num_nodes=1"]
 _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 
 
 class Rehearsal:
-    def __init__(self, config: Config, undo: ExitStack) -> None:
+    def __init__(self, config: Config, undo: ExitStack, only_weights: bool) -> None:
+        """`only_weights` is for a model that will not run: it keeps the run's precision, and empty tensors stay so."""
         config.seed()
-        self.config, self._undo = config, undo
-        self._trainer = trainer = config.build_trainer()
+        self.config, self._undo, self._only_weights = config, undo, only_weights
+        strategy = _on_one_rank(config.trainer_arguments.get("strategy", "auto")) if only_weights else "auto"
+        self._trainer = trainer = config.build_trainer(strategy=strategy)
         self.model = config.build_model()
         trainer.run_state.attach("predict", self.model, config.build_data(), predict=None)
         split = next(filter(trainer.run_state.data.has, _STAGES), None)
@@ -44,9 +47,8 @@ class Rehearsal:
         self._split = split
         setattr(trainer, f"limit_{split}_batches", 1.0)
 
-    def set_up(self, checkpoint: str | None = None, only_weights: bool = False) -> None:
-        """`only_weights` is for a model that will not run: it keeps the run's precision, and empty tensors stay so."""
-        trainer = self._trainer
+    def set_up(self, checkpoint: str | None = None) -> None:
+        trainer, only_weights = self._trainer, self._only_weights
         path = None if checkpoint is None else self._find(checkpoint)
         trainer.callbacks, trainer.loggers = [], []  # They knew where checkpoints are. From here on they might write.
         engine = trainer.run_state.engine
@@ -61,7 +63,7 @@ class Rehearsal:
         note_values(self.model)
         engine.precision.convert_module(self.model)
         if path is not None:
-            self._load(path, only_weights)
+            self._load(path)
         if not only_weights:
             materialize(self.model, device)
 
@@ -85,11 +87,11 @@ class Rehearsal:
             )
         return str(path)
 
-    def _load(self, path: str, only_weights: bool) -> None:
+    def _load(self, path: str) -> None:
         notice(f"Loading {path}")
         contents = read_checkpoint(path)
         has_hook = any(overrides(self.model, name, Module) for name in ("on_load_checkpoint", "load_state_dict"))
-        if has_hook or not only_weights or not load_piecewise(self.model, contents, path):
+        if has_hook or not self._only_weights or not load_piecewise(self.model, contents, path):
             self._load_whole(with_shards(contents, path, {}), path)
         check_frozen(self.model, contents, path)
 
@@ -102,9 +104,18 @@ class Rehearsal:
             ) from error
 
 
+def _on_one_rank(strategy: Any) -> Any:
+    """A module that shards itself in `configure_model` needs a process group and a mesh, if only of one rank."""
+    name = strategy.strip().lower() if isinstance(strategy, str) else ""
+    if name == "model_parallel" or isinstance(strategy, strategies.ModelParallelStrategy):
+        return strategies.ModelParallelStrategy(1, 1)
+    return "fsdp" if name.startswith("fsdp") or getattr(strategy, "sharded", False) else "auto"
+
+
 @contextmanager
-def rehearse(args: argparse.Namespace, *changes: str) -> Iterator[Rehearsal]:
+def rehearse(args: argparse.Namespace, *changes: str, only_weights: bool = False) -> Iterator[Rehearsal]:
     with redirect_stdout(sys.stderr):  # What the user's own code prints must not spoil the report.
+        changes = changes if only_weights else ("trainer.strategy=auto", *changes)
         config = config_from(argparse.Namespace(configs=[*args.configs, *_ON_ONE_CPU, *changes]))
         with config.migration(), ExitStack() as undo:
-            yield Rehearsal(config, undo)
+            yield Rehearsal(config, undo, only_weights)

@@ -122,7 +122,9 @@ def test_a_preempted_lora_run_with_dropout_and_shuffling_ends_as_if_it_never_sto
 
     Path("preemption.py").write_text(PREEMPTION)
     random = [EXAMPLE / "lora.yaml", "model.dropout=true", "data.shuffle=true", "trainer.enable_checkpointing=true"]
-    preempted = "trainer.callbacks=[preemption.Preempt, {class_path: ModelCheckpoint, init_args: {trainable_only: true}}]"
+    preempted = (
+        "trainer.callbacks=[preemption.Preempt, {class_path: ModelCheckpoint, init_args: {trainable_only: true}}]"
+    )
     fit(book, *random, "ckpt_path=last", preempted, status=128 + signal.SIGTERM)
     resumed = fit(book, *random, "ckpt_path=last")
     assert json.loads(resumed)["checkpoint"]

@@ -102,7 +102,9 @@ def initialise(strategy, cut):
 
 def resume_without_frozen_weights(kind):
     def frozen(module):
-        return build(module, "source").apply(lambda layer: isinstance(layer, nn.Sequential) and layer.requires_grad_(False))
+        return build(module, "source").apply(
+            lambda layer: isinstance(layer, nn.Sequential) and layer.requires_grad_(False)
+        )
 
     def fit(folder, ckpt_path=None):
         saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1, trainable_only=True)
