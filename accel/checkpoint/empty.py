@@ -3,6 +3,8 @@
 The notes stand on the layers, because sharding replaces the parameters and peft renames the layers.
 """
 
+import inspect
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,8 +17,10 @@ from torch.nn.modules import module as torch_module
 from accel import internals
 from accel.checkpoint.context import context
 from accel.checkpoint.recording import EmptyParameter, Recorder, Value, is_plain, recorded_value
+from accel.notices import warn
 
 _NOTES = "accel_empty_tensors"
+_FROM_PRETRAINED = ("from_pretrained", "transformers.modeling_utils")
 
 
 @dataclass
@@ -104,15 +108,28 @@ def _before_loading(layer: nn.Module, state: Mapping[str, Any], prefix: str, *re
     make_room(layer, state, prefix, recurse=False)
 
 
+def _is_in_from_pretrained() -> bool:
+    frame = inspect.currentframe()
+    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != _FROM_PRETRAINED:
+        frame = frame.f_back
+    return frame is not None
+
+
 @contextmanager
 def empty_parameters() -> Iterator[None]:
     """Parameters made in this block are on the meta device, and what would have been written to them is noted."""
     layers: dict[int, nn.Module] = {}
-    construct = vars(nn.Parameter)["__new__"]
+    construct, thread = vars(nn.Parameter)["__new__"], threading.get_ident()  # Only this thread is recorded.
 
     def construct_empty(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-        if cls is nn.Parameter and is_plain(data) and not data.is_meta:
-            data = data.detach().to("meta")
+        if cls is nn.Parameter and is_plain(data) and not data.is_meta and threading.get_ident() == thread:
+            if _is_in_from_pretrained():
+                warn(
+                    "`from_pretrained` reads the whole model, even with empty_init. To take no memory, build the "
+                    "model with `from_config` and fill it with `accel.weights.load`."
+                )
+            else:
+                data = data.detach().to("meta")
         return construct(cls, data, requires_grad)
 
     def collect(layer: nn.Module, name: str, member: Any) -> None:

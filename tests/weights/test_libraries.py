@@ -54,6 +54,13 @@ def test_the_prefix_is_added_or_dropped_and_a_new_head_is_named(causal):
         accel.weights.load(LlamaForSequenceClassification(real.config), "whole")
 
 
+def test_from_pretrained_in_an_empty_block_keeps_its_weights(causal):
+    (real := llama()).save_pretrained("a")
+    with pytest.warns(UserWarning, match="from_config"), trainer().init_module(empty_init=True):
+        model = causal.from_pretrained("a")
+    assert_same_output(model, real)
+
+
 def test_experts_that_transformers_fuses_load_and_save(causal):
     from transformers import MixtralConfig
 
@@ -102,7 +109,7 @@ def test_a_lora_run_starts_as_its_base_and_peft_opens_its_end(order, options, ca
     trainer().validate(module := lora_built(order, **options), DATA, verbose=False)
     assert_same_output(module.net, base)
     module.net.get_base_model().model.norm.requires_grad_(True)
-    trainer().fit(module, DATA)
+    trainer().fit(module.train(), DATA)
     accel.weights.save(module, "adapter", trainable_only=True)
     assert sorted(os.listdir("adapter")) == ["adapter_config.json", "adapter_model.safetensors"]
     assert not torch.allclose(module.net(TOKENS)[0], base(TOKENS)[0], atol=1e-4)
