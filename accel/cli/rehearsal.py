@@ -89,7 +89,7 @@ class Rehearsal:
 
     def _load(self, path: str) -> None:
         notice(f"Loading {path}")
-        contents = read_checkpoint(path)
+        contents = read_checkpoint(path, mmap=self._only_weights)
         has_hook = any(overrides(self.model, name, Module) for name in ("on_load_checkpoint", "load_state_dict"))
         if has_hook or not self._only_weights or not load_piecewise(self.model, contents, path):
             self._load_whole(with_shards(contents, path, {}), path)
