@@ -68,7 +68,7 @@ class Slot:
         if not old.is_meta:
             return
         if type(old) is EmptyParameter:
-            old.__class__ = nn.Parameter
+            old.__class__ = nn.Parameter  # type: ignore[assignment]
         with torch.inference_mode(False), torch.no_grad():
             new = torch.empty_like(old, device=device).zero_()
             if isinstance(old, nn.Parameter):
@@ -139,7 +139,7 @@ def empty_parameters() -> Iterator[None]:
         stack.enter_context(torch_module.register_module_parameter_registration_hook(collect))
         stack.enter_context(torch_module.register_module_module_registration_hook(collect))
         stack.callback(setattr, nn.Parameter, "__new__", construct)
-        nn.Parameter.__new__ = staticmethod(construct_empty)  # type: ignore[assignment]
+        nn.Parameter.__new__ = staticmethod(construct_empty)  # type: ignore[method-assign]
         with Recorder(), context.keeping_empty():
             yield
     for slot in slots(nn.ModuleList(layers.values())):
