@@ -127,7 +127,7 @@ def _narrow(layer: nn.Module, args: Any, output: Any) -> None:
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
     found = []
-    for child in module.children():
+    for child in [module] if isinstance(module, nn.Sequential) else module.children():
         if isinstance(child, _CONTAINERS):
             for member in child.children():
                 if isinstance(member, (nn.ModuleList, nn.ModuleDict)):  # These have no forward to gather around.

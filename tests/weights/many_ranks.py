@@ -142,7 +142,7 @@ def peak_growth(work):
     return 1024 * (kilobytes("VmHWM") - before)
 
 
-def measure(layers=24, width=2048):
+def measure(layers=16, width=2048):
     def large():
         with engine.init_module(empty_init=True):
             return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
@@ -158,7 +158,8 @@ def measure(layers=24, width=2048):
     peaks = {
         "initialise": peak_growth(lambda: place(None)),
         "save": peak_growth(lambda: accel.weights.save(kept[0], "large")),
-        "load": peak_growth(lambda: place("large")),
+        "place": peak_growth(lambda: place("large")),
+        "load": peak_growth(lambda: accel.weights.load(kept[0], "large")),
     }
     sizes = {"largest": 4 * width**2, "share": 4 * width**2 * layers // RANKS}
     Path(f"memory-{engine.global_rank}.json").write_text(json.dumps(peaks | sizes))
