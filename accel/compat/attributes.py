@@ -6,6 +6,7 @@ Python asks here only when an object lacks the name, so a subclass may still use
 import os
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -65,6 +66,9 @@ BY_CLASS: dict[str, dict[str, Entry]] = {
         "precision_plugin": "`trainer.precision` or `trainer.plan`",
         "scaler": "`on_before_optimizer_step`, which sees unscaled gradients",
         "received_sigterm": "a callback's `on_exception`",
+        # Optuna's pruning callback reads the first, and subclasses of Lightning's monitors the second.
+        "_accelerator_connector": lambda trainer: SimpleNamespace(is_distributed=not trainer.strategy.single_process),
+        "_logger_connector": lambda trainer: SimpleNamespace(should_update_logs=trainer.run_state.is_logging_step),
         "val_check_batch": "`val_check_interval` and `num_training_batches`",
         "early_stopping_callbacks": lambda trainer: [c for c in trainer.callbacks if isinstance(c, EarlyStopping)],
         "distributed_sampler_kwargs": lambda trainer: _sampler_arguments(trainer.strategy),

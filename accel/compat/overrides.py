@@ -4,6 +4,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from accel.compat.attributes import entries
+from accel.compat.originals import has_lightnings_code
 from accel.errors import MisconfigurationException
 from accel.notices import warn
 
@@ -43,7 +44,7 @@ _NEVER_CALLED = {
 def report(trainer: "Trainer") -> None:
     for owner in (trainer, trainer.strategy, trainer.profiler, *trainer.callbacks):
         own = [cls for cls in type(owner).__mro__ if not cls.__module__.startswith("accel.") and cls is not object]
-        if not own:
+        if not own or has_lightnings_code(type(owner)):
             continue
         instead = _never_called(type(owner))
         for cls in own:

@@ -9,16 +9,20 @@ from types import ModuleType
 from typing import Any
 
 import accel
+from accel.callbacks.early_stopping import EarlyStoppingReason
 from accel.checkpoint.portable import loaded_subclasses
 from accel.compat import adapters, originals, paths
 from accel.compat.switch import PACKAGES
 from accel.errors import MisconfigurationException
+from accel.loggers.logger import DummyLogger
 
 Pairs = dict[int, tuple[Any, Any]]
 """By the id of each of Lightning's objects: that object, and accel's."""
 
 _OWN_HELPERS = ("rank_zero_", "move_data_to_device")
 """These work with either framework, and programs configure Lightning's through its loggers."""
+_UNLISTED = {"callbacks": {"EarlyStoppingReason": EarlyStoppingReason}, "loggers": {"DummyLogger": DummyLogger}}
+"""Programs compare what a Trainer gives them with these."""
 
 
 def put_in(packages: list[str]) -> None:
@@ -78,6 +82,7 @@ def _pairs(packages: list[str]) -> Pairs:
             if part == "tuner":  # Its package exports nothing in some releases.
                 import_module(f"{api}.tuner.tuning")
             ours = paths.core_names() if part == "core" else _exports(getattr(accel, part))
+            ours = {**ours, **_UNLISTED.get(part, {})}
             places.append(([module for _, module in _modules(f"{api}.{part}")], ours))
         for modules, ours in places:
             for module in modules:

@@ -1,7 +1,6 @@
 """What can be read from a Trainer."""
 
 import math
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -237,8 +236,10 @@ class TrainerProperties:
     if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
 
         def __getattr__(self, name: str) -> Any:
-            if name == "_accelerator_connector":  # Optuna's pruning callback reads it.
-                return SimpleNamespace(is_distributed=not self.strategy.single_process)
+            if name in ("_accelerator_connector", "_logger_connector"):
+                from accel.compat.attributes import BY_CLASS
+
+                return BY_CLASS["Trainer"][name](self)
             return missing_attribute(self, name)
 
     def _callbacks_of(self, kind: type) -> list[Any]:

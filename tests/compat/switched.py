@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 import lightning as L
@@ -94,13 +95,19 @@ def private_overrides():
             bars.append(super().init_train_tqdm())
             return bars[0]
 
+    class Rates(callbacks.LearningRateMonitor):
+        def _extract_stats(self, trainer, interval):
+            return {f"own/{name}": value for name, value in super()._extract_stats(trainer, interval).items()}
+
     class Logs(loggers.CSVLogger):
         def log_metrics(self, metrics, step=None):
             super().log_metrics({"prefix": len(self._prefix), "joined": len(self.LOGGER_JOIN_CHAR)}, step)
 
     bars, saver, stopper = [], Saver("saver", monitor="val_loss"), Stopper("val_loss")
-    trainer = fit(callbacks=[saver, stopper, Bar()], logger=Logs("logs"))
+    with warnings.catch_warnings(record=True) as caught:
+        trainer = fit(callbacks=[saver, stopper, Bar(), Rates()], logger=Logs("logs"), log_every_n_steps=2)
     assert trainer.checkpoint_callbacks == [saver] and trainer.early_stopping_callback is stopper
+    assert not [each for each in caught if "never calls" in str(each.message)]
     assert os.listdir("saver") == [Path(saver.best_model_path).name]
     resumed = fit(callbacks=[Saver("saver", monitor="val_loss")], ckpt_path=saver.best_model_path, max_epochs=5)
     rows = Path("logs/lightning_logs/version_0/metrics.csv").read_text().splitlines()
