@@ -16,7 +16,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import IO, Any
 
 import cloudpickle
@@ -57,7 +57,14 @@ def run_in_ranks(state: RunState, *arguments: Any) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.definitions: dict[str, Any] = {}
+        """The notebook's classes and functions that it has met. Ranks need them by name, to send their instances."""
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, FunctionType)) and vars(sys.modules["__main__"]).get(value.__name__) is value:
+            self.definitions[value.__name__] = value
         if isinstance(value, CodeType):  # cloudpickle drops the name of the cell, which tracebacks go by.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
@@ -69,7 +76,9 @@ def _write_request(path: Path, state: RunState, arguments: tuple[Any, ...]) -> N
     with path.open("wb") as file:
         pickle.dump((process_settings(), cells), file)
         try:
-            _Pickler(file).dump((state, state.data, state.hooks, arguments))
+            pickler = _Pickler(file)
+            pickler.dump((state, state.data, state.hooks, arguments))
+            pickler.dump(dict(pickler.definitions))
         except (pickle.PickleError, TypeError, AttributeError, RuntimeError, NotImplementedError) as error:
             raise MisconfigurationException(
                 f"From a notebook, the module, the data, the callbacks and the variables that their code names are "

@@ -4,7 +4,7 @@ import linecache
 import numbers
 import os
 import pickle
-import pkgutil
+import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
@@ -67,7 +67,9 @@ def main(folder: str) -> None:
     with Path(folder, REQUEST).open("rb") as file:
         settings, cells = pickle.load(file)
         linecache.cache.update(cells)
-        state, state.data, state.hooks, arguments = pickle.load(file)
+        unpickler = pickle.Unpickler(file)
+        state, state.data, state.hooks, arguments = unpickler.load()
+        vars(sys.modules["__main__"]).update(unpickler.load())
     _apply_settings(settings)
     for owner in (state.module, state.trainer.datamodule):
         if owner is not None:
@@ -127,11 +129,9 @@ def _write_outcome(state: RunState, result: Any, path: Path) -> None:
 
 
 class _Pickler(pickle.Pickler):
-    """Tensors go to the CPU. The notebook's classes go by name, since the kernel has the originals."""
+    """Tensors go to the CPU."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__ == "__main__":
-            return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
         if isinstance(value, Tensor) and (value.requires_grad or not value.is_cpu):
             return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return NotImplemented

@@ -173,6 +173,11 @@ def test_barebones_trains_alike_and_leaves_nothing(capsys):
     assert_same_weights(model, train())
 
 
+def test_a_shrinking_accumulation_gives_no_warning(recwarn):
+    assert train(GradientAccumulationScheduler({0: 4, 1: 1}), max_epochs=2).global_step == 1 + 4
+    assert not [each for each in recwarn if "gradients" in str(each.message)]
+
+
 def test_fit_loop_lets_a_run_go_on_and_refuses_what_would_do_nothing():
     model = train(GradientAccumulationScheduler({1: 2}), max_epochs=2)
     model.trainer.fit_loop.max_epochs += 1

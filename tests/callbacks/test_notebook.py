@@ -13,11 +13,16 @@ pytest.importorskip("ipykernel")
 
 DEFINITIONS = """
 import os, time, torch, accel
+from dataclasses import dataclass
 from torch.utils.data import DataLoader
 from accel.callbacks import LambdaCallback, ModelCheckpoint
 
 SCALE = 2.0
 rows = torch.randn(22, 3, generator=torch.Generator().manual_seed(0))
+
+@dataclass
+class Prediction:
+    value: torch.Tensor
 
 class Model(accel.Module):
     def __init__(self, pause=0.0):
@@ -41,6 +46,9 @@ class Model(accel.Module):
 
     def test_step(self, batch):
         self.log("tested", self(batch).mean())
+
+    def predict_step(self, batch):
+        return Prediction(self(batch))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.05)
@@ -128,6 +136,9 @@ assert os.path.isfile(trainer.checkpoint_callback.best_model_path)
 torch.testing.assert_close(trainer.test(dataloaders=DataLoader(rows, 4)), alone.test(one, DataLoader(rows, 4)))
 assert os.listdir("two/lightning_logs") == ["version_0"]
 assert len(open(trainer.log_dir + "/metrics.csv").readlines()) == 1 + 6 + 1
+predictions = trainer.predict(two, DataLoader(rows, 4))
+assert {type(each) for each in predictions} == {Prediction}
+torch.testing.assert_close(torch.cat([each.value for each in predictions]), two(rows))
 trainer.save_checkpoint("two.ckpt", weights_only=True)
 torch.testing.assert_close(dict(torch.load("two.ckpt")["state_dict"]), dict(two.state_dict()))
 """
