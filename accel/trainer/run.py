@@ -110,12 +110,15 @@ def call_setup_hooks(state: RunState) -> None:
 
 def _place_module(state: RunState, checkpoint: dict[str, Any] | None, stack: ExitStack) -> dict[str, Any] | None:
     module, strategy, trainer = state.module, state.strategy, state.trainer
+    compares_frozen = trainer.state.fn == "fit" and any(getattr(x, "trainable_only", False) for x in trainer.callbacks)
     note_values(module)
     state.engine.precision.convert_module(module)
     with filled_afterwards(module, strategy.root_device) if checkpoint and strategy.sharded else nullcontext():
         if strategy.sharded:  # First, so that each rank reads only its own shards.
             strategy.setup_module(module)
         if checkpoint is not None:
+            if compares_frozen:  # With the weights that the program builds, which the checkpoint is about to replace.
+                frozen.note_as_built(module, checkpoint)
             checkpoint = state.engine.with_shards(checkpoint, state.loaded_from, plain_state_dict(module))
             if trainer.state.fn == "fit":
                 apply_patch(checkpoint, checkpoint.get("accel", {}).pop("patch", []))
@@ -126,7 +129,7 @@ def _place_module(state: RunState, checkpoint: dict[str, Any] | None, stack: Exi
     if checkpoint and state.fit and trainer.state.fn != "fit":  # The hooks still have that fit's optimizers.
         state.fit.scored.note_loaded(checkpoint.get(SCORED_KEY, []))
     frozen.check_frozen(module, checkpoint or {}, state.loaded_from)
-    if trainer.state.fn == "fit" and any(getattr(each, "trainable_only", False) for each in trainer.callbacks):
+    if compares_frozen:
         frozen.note_as_built(module, checkpoint)
     if state.outer_trainer is None:  # The outer run may be in the middle of an accumulation window.
         module.zero_grad()

@@ -126,6 +126,14 @@ def test_a_checkpoint_of_the_trainable_weights_resumes_exactly():
         fit(partly_frozen(seed=1), 4, "d", "a/step=2.ckpt")
 
 
+def test_frozen_weights_that_the_program_cannot_build_again_are_kept():
+    run = trainer(max_steps=1)
+    run.fit(partly_frozen(seed=1), DATA)
+    run.save_checkpoint("whole.ckpt")
+    whole = fit(partly_frozen(), 3, "a", "whole.ckpt")
+    assert_same(fit(partly_frozen(), 3, "b", "a/step=2.ckpt"), whole)
+
+
 def test_a_frozen_moving_average_is_kept():
     module = partly_frozen()
     module.on_train_batch_end = lambda *_: module.net.blocks[0][0].weight.data.mul_(0.9)
