@@ -98,8 +98,8 @@ class Checker:
             name = matches[0] if len(matches) == 1 else str(typed)
             if name in given and _source(given[name]) == _source(child) and ":" in child.origin:
                 report(child.error(f"the key {name!r} is given twice, first at {given[name].origin}. Keep one."))
-            if name in parameters and child.text == "null" and _is_ours_with_default(reference, parameters[name]):
-                continue  # LightningCLI writes null where Lightning's default is None and accel's is a value.
+            if child.text == "null" and _is_idle(reference, parameters.get(name), node):
+                continue
             if name in parameters or takes_any or name == "_args_":
                 given[name] = _with_default_class(child, parameters.get(name))
             elif child.inherited:
@@ -188,11 +188,16 @@ class Checker:
         return _NO_FIT
 
 
-def _is_ours_with_default(reference: Reference, parameter: inspect.Parameter) -> bool:
-    takes_none = {type(None), Any} & set(options_of(parameter.annotation))
-    return (
-        reference.name.startswith("accel.strategies.") and parameter.default is not parameter.empty and not takes_none
-    )
+def _is_idle(reference: Reference, parameter: inspect.Parameter | None, node: Node) -> bool:
+    """Whether a null is only Lightning's default for an argument that accel's class lacks, or gives another default."""
+    from accel.compat.class_paths import is_lightnings
+
+    named = node.children.get("class_path")
+    if not (named and is_lightnings(str(named.value)) and reference.name.startswith("accel.")):
+        return False
+    if parameter is None:
+        return reference.name != "accel.Trainer"  # It knows all of Lightning's.
+    return parameter.default is not parameter.empty and not {type(None), Any} & set(options_of(parameter.annotation))
 
 
 def _with_default_class(node: Node, parameter: inspect.Parameter | None) -> Node:

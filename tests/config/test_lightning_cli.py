@@ -179,3 +179,21 @@ def test_a_project_that_is_built_on_lightning_trains_on_two_ranks(write):
     done = in_new_process("fit", "-c", "a.yaml", "--trainer.devices=2", "--data.train.batch_size=4", "--optimizer=SGD")
     assert "stand in" in done.stderr
     assert torch.load(next(Path().rglob("*.ckpt")))["global_step"] == 4
+
+
+def test_the_idle_arguments_that_lightning_prints_for_its_classes(write):
+    text = """
+trainer:
+  accelerator: cpu
+  strategy:
+    class_path: lightning.pytorch.strategies.DDPStrategy
+    init_args: {parallel_devices: null, start_method: popen, timeout: "0:05:00", bucket_cap_mb: null, dim: 0}
+  profiler: {class_path: lightning.pytorch.profilers.PyTorchProfiler, init_args: {emit_nvtx: false}}
+  callbacks:
+  - {class_path: lightning.pytorch.callbacks.EMAWeightAveraging, init_args: {multi_avg_fn: null}}
+  - {class_path: lightning.pytorch.callbacks.RichProgressBar, init_args: {theme: {time: dim}}}
+"""
+    write({"a.yaml": text})
+    assert load_config(["a.yaml"]).build_trainer().strategy.timeout == timedelta(minutes=5)
+    with pytest.raises(ValueError, match="no argument 'start_method'"):
+        load_config(["a.yaml"], ["trainer.strategy.start_method=fork"]).build_trainer()
