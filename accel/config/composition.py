@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,20 +31,18 @@ def compose(path: Path, defaults: Node, overrides: Sequence[str]) -> tuple[Node,
         raise defaults.error(problem) from None
     from omegaconf import OmegaConf
 
-    if path.suffix != ".yaml":
-        raise defaults.error(f"Hydra reads only files that end in .yaml. Rename {path.name}.")
-    files = _Files()
+    files = _Files(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # What Hydra and OmegaConf deprecate in each other.
             with hydra.initialize_config_dir(str(path.absolute().parent), job_name=path.stem, version_base=None):
                 loader = GlobalHydra.instance().config_loader()
                 source = next(type(source) for source in loader.get_sources() if source.scheme() == "file")
-                with patch.object(source, "load_config", lambda source, config_path: files.load(source, config_path)):
+                with files.read_by(source):
                     groups = {_group(word) for word in overrides if _is_group(_group(word), loader)}
                     while True:
                         choices = [word for word in overrides if _group(word) in groups]
-                        composed = hydra.compose(path.name, choices, return_hydra_config=True)
+                        composed = hydra.compose(files.primary, choices, return_hydra_config=True)
                         # A group on `hydra.searchpath` is known only now.
                         if not (more := set(map(_group, overrides)) & set(composed.hydra.runtime.choices) - groups):
                             break
@@ -72,14 +71,26 @@ def _is_group(name: str | None, loader: Any) -> bool:
 class _Files:
     """Hands Hydra a token for each value, and puts the value back in the place that composing gave the token."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path) -> None:
+        self._path, self.primary = path.absolute(), f"{path.stem}.yaml"  # Hydra knows no other ending.
         self._nodes: dict[str, Node] = {}
 
-    def load(self, source: Any, name: str) -> Any:
+    def read_by(self, source_class: Any) -> AbstractContextManager[Any]:
+        return patch.multiple(
+            source_class,
+            is_config=lambda source, config_path: self._file(source, config_path).is_file(),
+            load_config=lambda source, config_path: self._load(source, config_path),
+        )
+
+    def _file(self, source: Any, name: str) -> Path:
+        path = Path(source.path, name if name.endswith(".yaml") else f"{name}.yaml")
+        return self._path if path == self._path.with_name(self.primary) else path
+
+    def _load(self, source: Any, name: str) -> Any:
         from hydra.plugins.config_source import ConfigLoadError, ConfigResult
         from omegaconf import OmegaConf
 
-        path = Path(source.path, name if name.endswith(".yaml") else f"{name}.yaml")
+        path = self._file(source, name)
         if not path.exists():
             raise ConfigLoadError(f"{path} does not exist.")
         text = read_text(path, max_megabytes=1)

@@ -119,7 +119,8 @@ def test_hydra_composes_a_defaults_list(groups, capsys):
 def test_groups_saved_on_windows_keep_their_package(groups, encoding):
     for name, text in GROUPS.items():
         Path(name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert load_config([TRAIN], ["experiment=big"]).seed_everything == 5
+    renamed = Path(TRAIN).rename("repo/conf/train.YML")
+    assert load_config([renamed], ["experiment=big"]).seed_everything == 5
 
 
 def test_a_fault_in_a_group_is_named_at_its_line(groups, write, capsys):
