@@ -45,7 +45,7 @@ def check_unused(packages: list[str]) -> None:
     pairs = _pairs(packages)
     classes = [theirs for theirs, _ in pairs.values() if isinstance(theirs, type)]
     found = {
-        cls.__module__: f"built {cls.__name__} on Lightning's {base.__name__}"
+        cls.__module__: f"built {cls.__name__} on Lightning's classes"
         for base in classes
         for cls in loaded_subclasses(base)
     }

@@ -178,6 +178,8 @@ def finders():
         def train_dataloader(self):
             return DataLoader(DATA, self.batch_size)
 
+        val_dataloader = train_dataloader
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), self.lr)
 

@@ -69,7 +69,7 @@ def test_workers_and_ranks_are_switched(both):
 @needs_lightning
 def test_a_request_for_a_gpu_trains_on_the_target():
     devices, on_device, on_cpu = results(*SWITCH, "--simulate", "xpu", "--to", "xpu", PROGRAM, "gpu")["gpu"]
-    assert devices == ["xpu"]
+    assert devices == ["simxpu"]
     for weights in on_device:
         toys.assert_same_weights(weights, on_cpu, 1e-6)
 
@@ -105,7 +105,7 @@ assert lightning_fabric.Fabric is sys.modules["lightning"].Fabric is accel.Engin
 TOO_LATE = """
 import pytest, accel
 import library
-with pytest.raises(ValueError, match="`library` was imported first, and built Model on Lightning's LightningModule"):
+with pytest.raises(ValueError, match="`library` was imported first, and built Model on Lightning's classes"):
     accel.replace_lightning()
 import lightning as L
 assert L.Trainer is not accel.Trainer
