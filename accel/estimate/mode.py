@@ -103,12 +103,12 @@ class FakingMode(TorchDispatchMode):
             for tensor, layout in zip(found_in(written), found_in(layouts, Layout), strict=False):
                 forget_values(tensor if tensor.shape == layout.shape else self._grow(tensor, layout))
             return None if not op._schema.returns else written[0] if len(written) == 1 else tuple(written)
-        return nested(lambda layout: fake_tensor(*layout), layouts, Layout)
+        return nested(lambda layout: _result(layout, tensors), layouts, Layout)
 
     def _grow(self, tensor: Tensor, layout: Layout) -> Tensor:
         layout = layout._replace(device=tensor.device)
         is_real = not is_fake(tensor) and (self.loads_data or _is_small(layout))
-        grown = tensor.resize_(layout.shape) if is_real else tensor.set_(fake_tensor(*layout))
+        grown = tensor.resize_(layout.shape) if is_real else tensor.set_(fake_tensor(layout))
         if not self.loads_data:
             self.ledger.count(grown)
         return tensor
@@ -162,6 +162,14 @@ class FakingMode(TorchDispatchMode):
             for tensor in found_in(args):
                 self.ledger.count(tensor, part)
         return result
+
+
+def _result(layout: Layout, arguments: list[Tensor]) -> Tensor:
+    if layout.view_of is None:
+        return fake_tensor(layout)
+    base, offset = arguments[layout.view_of[0]], layout.view_of[1]
+    forget_values(base)
+    return base.as_strided(layout.shape, layout.strides, base.storage_offset() + offset)
 
 
 def _accumulates_gradient() -> bool:

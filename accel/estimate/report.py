@@ -20,6 +20,7 @@ from accel.testing.processes import mirror
 
 _LEFT_OUT = "Left out: the driver's and the collectives' own memory, kernels' workspaces, fragmentation and saving."
 _TIGHT = 0.9
+_LARGE_FOR_A_HOST = 32 * 2**30
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ def estimate(load: Load, simulate: tuple[str, int] | None, memory: int | None) -
             search = Search(run, target, outcome, dict(_settings(tree)))
             found = search.find()
             notes += search.notes
+    if (outcome.host_peak or 0) > max(target.memory, _LARGE_FOR_A_HOST):
+        notes.append("Check the host's memory too. A model built under init_module(empty_init=True) needs less there.")
     if _TIGHT * target.memory < (found.outcome if found else outcome).peak <= target.memory:
         notes.append("Less than a tenth of the memory stays free, which may not cover what is left out.")
     return Report(target, outcome, found, notes)

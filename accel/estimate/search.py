@@ -9,10 +9,9 @@ from typing import Any
 from accel.data.global_batch import divisors
 from accel.errors import MisconfigurationException
 from accel.estimate.storage import ACTIVATIONS
-from accel.estimate.target import USUAL_NODE, Target
+from accel.estimate.target import MOST_DEVICES, USUAL_NODE, Target
 from accel.estimate.trial import Outcome
 
-_MOST_DEVICES = 4096
 _MOST_KEYS = 3
 _BATCH_NAME = re.compile(r"batch|(^|[._])bsz?$")
 _CHECKPOINTING_NAME = re.compile(r"(grad|activation)\w*_(checkpoint|ckpt)|checkpoint_activations")
@@ -47,6 +46,12 @@ class Search:
         switches = (key for key, value in settings.items() if value is False and _CHECKPOINTING_NAME.search(key))
         self._switch = next(switches, None)
         """The model's own argument for checkpointing."""
+        self._partial_sharding = {
+            name: text
+            for name, text in {"sharding_strategy": "FULL_SHARD", "device_mesh": "null"}.items()
+            if settings.get(f"trainer.strategy.{name}") not in (None, text)
+        }
+        """The strategy's arguments that keep it from sharding everything, with the values that do not."""
         self._sizes = divisors(base.batch_size)[:-1] if base.batch_size and base.can_accumulate else []
         keys = [key for key, value in settings.items() if value == base.batch_size and not key.startswith("trainer.")]
         keys.sort(key=lambda key: (not _BATCH_NAME.search(key), not key.startswith("data.")))
@@ -67,7 +72,7 @@ class Search:
     def _candidates(self) -> Iterator[Change]:
         count, previous = self._target.count, None
         yield from self._changes(count)
-        while self._target.can_grow and (count := count * 2) <= _MOST_DEVICES:
+        while self._target.can_grow and (count := count * 2) <= MOST_DEVICES:
             changes = self._changes(count)
             if self._is_hopeless(changes[-1]):
                 continue
@@ -83,15 +88,17 @@ class Search:
 
     def _changes(self, count: int) -> list[Change]:
         """Those that apply to this run, from the cheapest to the one that saves most."""
-        base, has_fsdp = self._base, self._base.can_use_fsdp
-        can_shard = count > 1 and has_fsdp and not base.is_fully_sharded
-        has_policy = any(value and "activation_checkpointing_policy" in key for key, value in self._settings.items())
+        base, has_fsdp = self._base, self._base.fsdp_class is not None
+        can_shard = count > 1 and has_fsdp and (not base.sharded or bool(self._partial_sharding))
+        has_policy = any(
+            value and key.startswith("trainer.strategy.activation_") for key, value in self._settings.items()
+        )
         changes = []
         for shards, shrinks, checkpoints in product((False, True), repeat=3):
             # The policy belongs to FSDP, so on several devices it comes with sharding.
             takes_policy = has_fsdp and base.block and not has_policy and (shards or base.sharded or count == 1)
             is_possible = (can_shard or not shards) and (self._switch or takes_policy or not checkpoints)
-            devices_help = count == self._target.count or shards or base.sharded or not can_shard
+            devices_help = count == self._target.count or shards or not can_shard
             if is_possible and devices_help and (self._sizes or not shrinks):
                 changes.append(Change(count, shards, shrinks, checkpoints))
         return changes
@@ -171,13 +178,14 @@ class Search:
         arguments = {}
         if change.checkpoints and not self._switch:
             arguments["activation_checkpointing_policy"] = f"[{self._base.block}]"
-        has_class = self._base.sharded and "trainer.strategy.class_path" in self._settings
-        if change.shards and has_class:
-            arguments["sharding_strategy"] = "FULL_SHARD"
+        if change.shards:
+            arguments |= self._partial_sharding
+        if change.count != self._target.count and self._base.tensor_parallel_size:
+            arguments |= {"tensor_parallel_size": str(self._base.tensor_parallel_size), "data_parallel_size": "auto"}
         if not arguments:
             return ["trainer.strategy=fsdp"] if change.shards else []
-        if not has_class:
-            arguments = {"class_path": "FSDPStrategy", **arguments}
+        if not self._base.sharded or "trainer.strategy.class_path" not in self._settings:
+            arguments = {"class_path": str(self._base.fsdp_class), **arguments}
         return [f"trainer.strategy.{name}={value}" for name, value in arguments.items()]
 
     def _describe(self, change: Change, size: int | None) -> str:

@@ -14,6 +14,8 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    view_of: tuple[int, int] | None = None
+    """Which of the operator's tensors it shares memory with, and how many elements after that one it starts."""
 
 
 class NeedsValues(Exception):
@@ -58,15 +60,28 @@ class Shapes:
         def make(layout: Layout) -> Tensor:
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
 
+        if op._opname == "_pin_memory":  # It has no fake kernel.
+            return args[0]
         if op._opname == "_grouped_mm" and (dtype := args[0].dtype) != torch.bfloat16:
             # The real kernel takes other dtypes too, and the fake one does not.
             narrow = [layout._replace(dtype=torch.bfloat16) for layout in args[:2]]
             return self._infer(op, (*narrow, *args[2:]), kwargs)._replace(dtype=dtype)
         try:
             with self._mode:
-                return nested(layout_of, op(*nested(make, args, Layout), **dict(nested(make, kwargs, Layout))))
+                args, kwargs = nested(make, (args, kwargs), Layout)
+                result = op(*args, **dict(kwargs))
         except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
             raise NeedsValues from None
+        storages = [tensor.untyped_storage() for tensor in found_in((args, kwargs))]
+
+        def describe(tensor: Tensor) -> Layout:
+            # A schema need not declare its views, and those of FSDP's operators do not.
+            views = (
+                (at, tensor.storage_offset()) for at, each in enumerate(storages) if each is tensor.untyped_storage()
+            )
+            return layout_of(tensor)._replace(view_of=next(views, None))
+
+        return nested(describe, result)
 
 
 def _key(value: Any) -> Any:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from accel.estimate.shapes import Layout
+
 WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS = PARTS = ("weights", "gradients", "optimizer", "activations")
 _NO_RESERVE = 0x4000  # MAP_NORESERVE, without which Linux refuses a mapping that is larger than its memory.
 _MAPPING: dict[str, int] = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if sys.platform == "linux" else {}
@@ -17,12 +19,13 @@ _set = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
-def fake_tensor(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+def fake_tensor(layout: Layout) -> Tensor:
     """A plain tensor over pages that no kernel writes to, so the system never provides them.
 
     torch's FakeTensor is a subclass, which optimizers, `Module.to` and transformers all treat in another way than the
     tensors of a real run.
     """
+    shape, strides, dtype, device, _ = layout
     elements = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     pages = np.frombuffer(mmap.mmap(-1, max(1, elements * dtype.itemsize), **_MAPPING), np.uint8)
     storage: Any = torch._C._construct_storage_from_data_pointer(pages.ctypes.data, device, elements * dtype.itemsize)

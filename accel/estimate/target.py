@@ -10,10 +10,12 @@ import torch.distributed as dist
 
 import accel
 from accel.accelerators import registry
+from accel.distributed.group import Group
 from accel.errors import MisconfigurationException
 from accel.simulation.card import KINDS, card
 
 USUAL_NODE = 8
+MOST_DEVICES = 4096
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Target:
     count: int
     memory: int
     node_size: int = USUAL_NODE
+
+    def __post_init__(self) -> None:
+        if self.count > MOST_DEVICES:
+            raise MisconfigurationException(f"An estimate is for at most {MOST_DEVICES} devices, not {self.count}.")
 
     @property
     def can_grow(self) -> bool:
@@ -41,6 +47,8 @@ class Target:
             card.count = self.trainer_arguments()["devices"]
             dist.Backend.backend_capability["fake"].append(card.device.type)
         dist.init_process_group("fake", rank=0, world_size=self.count, store=FakeStore())
+        # The fake group receives nothing, so the others are taken to send what this rank does.
+        Group.gather_to_rank_zero = lambda group, what, obj: [obj] * self.count  # type: ignore[method-assign, assignment]
 
 
 def _simulate(name: str) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from io import BytesIO
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel import Callback, Module, Trainer
+from accel import Callback, Module, Trainer, strategies
 from accel.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ModelSummary, ProgressBar, Timer
 from accel.config.loading import Config
 from accel.data.batches import guess_batch_size, leaves
@@ -49,8 +50,9 @@ class Outcome:
     accumulation: int = 1
     can_accumulate: bool = True
     sharded: bool = False
-    is_fully_sharded: bool = False
-    can_use_fsdp: bool = False
+    fsdp_class: str | None = None
+    """The strategy that takes FSDP's arguments in this run, if the device has one."""
+    tensor_parallel_size: int | None = None
     block: str | None = None
     """The class of the layers that the model repeats."""
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -65,13 +67,13 @@ class _Finished(BaseException):
 def run_trial(config: Config, target: Target, folder: Path) -> Outcome:
     torch.compiler.set_stance("force_eager")
     torch.distributions.Distribution.set_default_validate_args(False)
-    torch.save = lambda *args, **kwargs: None  # A hook would write a file of the model's size.
+    _skip_saving()
     config.seed()
     quiet = dict.fromkeys(("enable_progress_bar", "enable_model_summary", "compile", "detect_anomaly"), False)
     trainer = config.build_trainer(
         **target.trainer_arguments(), **quiet, logger=NoLogger(folder), default_root_dir=folder, profiler=None
     )
-    vars(trainer)["save_checkpoint"] = torch.save
+    vars(trainer)["save_checkpoint"] = lambda *args, **kwargs: None
     mode = FakingMode(Ledger(trainer.strategy.root_device.type))
     meter = _Meter(mode)
     data = config.build_data()
@@ -90,6 +92,17 @@ def run_trial(config: Config, target: Target, folder: Path) -> Outcome:
         mode.loads_data = True
         trainer.fit(model, datamodule=data)
     return meter.result(trainer)
+
+
+def _skip_saving() -> None:
+    """A hook would write a file of the model's size. Pickling a tensor saves it to memory, and has to work."""
+    save = torch.save
+
+    def save_in_memory(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, BytesIO):
+            save(obj, f, *args, **kwargs)
+
+    torch.save = save_in_memory  # type: ignore[assignment]
 
 
 def _has_loader(owner: Any) -> bool:
@@ -132,6 +145,8 @@ class _Meter(Callback):
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self._mode.loads_data = False
         self._validation_limit, trainer.limit_val_batches = trainer.limit_val_batches, 0  # It comes last.
+        if trainer.max_epochs == 1:  # A sample of the data, dealt to many ranks, may be over after one step.
+            trainer.max_epochs = _STEPS
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         for parameter in pl_module.parameters():
@@ -243,11 +258,11 @@ class _Meter(Callback):
         outcome.plan, outcome.sharded = str(trainer.plan), trainer.strategy.sharded
         outcome.peak, outcome.parts = self._ledger.peak, self._ledger.parts_at_peak()
         outcome.host_peak = self._ledger.host.peak if self._ledger.host else None
-        # With replicas of the shards, some dimension of the mesh does not divide the weights.
-        placements = [each for weight in module.parameters() for each in getattr(weight, "placements", ())]
-        is_plain = isinstance(trainer.strategy, FSDPStrategy) or not outcome.sharded
-        outcome.can_use_fsdp = is_plain and FSDPStrategy().obstacle(trainer.accelerator, trainer.world_size) is None
-        outcome.is_fully_sharded = outcome.sharded and not any(each.is_replicate() for each in placements)
+        kind = type(trainer.strategy) if outcome.sharded else FSDPStrategy
+        if issubclass(kind, FSDPStrategy) and not FSDPStrategy().obstacle(trainer.accelerator, trainer.world_size):
+            is_public = getattr(strategies, kind.__name__, None) is kind
+            outcome.fsdp_class = kind.__name__ if is_public else f"{kind.__module__}.{kind.__name__}"
+        outcome.tensor_parallel_size = getattr(trainer.strategy, "tensor_parallel_size", None)
         outcome.parameters = sum(parameter.numel() for parameter in module.parameters())
         outcome.can_accumulate, outcome.block = module.automatic_optimization, _repeated_block(module)
         outcome.notes += [
@@ -263,6 +278,11 @@ class _Meter(Callback):
             )
         if len(self._batch_sizes) > 1:
             outcome.notes.append(f"The first {self._batches} batches differ in size. A larger one later needs more.")
+        if trainer.num_training_batches < outcome.accumulation:
+            outcome.notes.append(
+                f"A rank has only {trainer.num_training_batches} of the {outcome.accumulation} batches of a step. "
+                "With more data, a step costs more."
+            )
         if self._steps < _STEPS:
             outcome.notes.append("The run ends after one step. A second would also hold the optimizer's state.")
         return outcome

@@ -33,6 +33,10 @@ def fsdp(**arguments):
     return {"class_path": "FSDPStrategy", "init_args": arguments}
 
 
+def model_parallel(size, **arguments):
+    return {"class_path": "ModelParallelStrategy", "init_args": {"tensor_parallel_size": size, **arguments}}
+
+
 def estimate(tree, *words):
     """The command's status, stdout and stderr, from this process."""
     Path("run.yaml").write_text(json.dumps(tree))

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, TensorDataset
 
 import accel
@@ -49,6 +50,13 @@ class Loads(Empty):
     def configure_model(self):
         super().configure_model()
         accel.weights.load(self, "not/downloaded/yet.safetensors")
+
+
+class Split(Stack):
+    def configure_model(self):
+        for block in self.blocks:
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            parallelize_module(block, self.device_mesh["tensor_parallel"], plan)
 
 
 class Validates(Stack):

@@ -42,6 +42,11 @@ def test_a_model_far_larger_than_this_machine_is_sized_and_nothing_is_written():
     assert [path.name for path in Path().iterdir()] == ["run.yaml"]
 
 
+def test_a_sample_of_the_data_gives_the_same_peak():
+    sample = report(on_cpu(data={"count": 8}, max_steps=-1, max_epochs=1))
+    assert sample["peak_bytes"] == pytest.approx(report(on_cpu())["peak_bytes"], rel=0.001)
+
+
 def test_weights_are_not_read():
     assert report(on_cpu("Loads"))["weights_bytes"] == 4 * (BLOCK_WEIGHTS + 100 * WIDTH)
 
@@ -59,7 +64,8 @@ def test_the_printed_overrides_can_be_pasted():
     pasted = shlex.split(out.split("Add:\n")[1].splitlines()[0])
     assert (status, pasted) == (1, ["data.batch_size=2", "trainer.accumulate_grad_batches=4"])
     assert report(tree, "--memory", "2.5MiB", *pasted)["fits"]
-    assert main(["fit", "run.yaml", *pasted]) == 0
+    with pytest.warns(UserWarning, match="nothing is validated"):
+        assert main(["fit", "run.yaml", *pasted]) == 0
 
 
 @pytest.mark.parametrize("how", ["branch", "item", "mask", "size", "crash"])
@@ -89,7 +95,8 @@ def test_sparse_gradients_are_refused():
 
 
 def test_a_bad_config_is_refused():
-    for words, reason in [(["model.widht=3"], "model.widht"), (["trainer.limit_train_batches=0"], "no optimizer step")]:
-        status, _, err = estimate(on_cpu(), *words)
+    reasons = {"model.widht=3": "widht", "trainer.limit_train_batches=0": "no optimizer step"}
+    for override, reason in (reasons | {"trainer.num_nodes=5000": "at most 4096"}).items():
+        status, _, err = estimate(on_cpu(), override)
         assert status == 2
         assert reason in err

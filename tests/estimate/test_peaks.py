@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.estimate.helpers import SMALL_LLAMA, config, fsdp, in_new_process, real_peak, report
+from tests.estimate.helpers import SMALL_LLAMA, config, fsdp, in_new_process, model_parallel, real_peak, report
 from tests.simulation.isolated import needs_simulation
 
 pytestmark = [pytest.mark.slow, needs_simulation]
@@ -26,13 +26,15 @@ CASES = {
         "ddp": config(strategy="ddp"),
         "ddp, global batch": config(strategy="ddp", global_batch_size=64, **MIXED),
         "fsdp": config(strategy="fsdp"),
-        "ddp, empty": config("Empty", strategy="ddp", gradient_clip_val=1.0),
+        "fsdp, empty": config("Empty", strategy="fsdp", gradient_clip_val=1.0),
         "fsdp, checkpointed": config(
             data={"length": 32},
             strategy=fsdp(activation_checkpointing_policy=["Block"]),
             accumulate_grad_batches=3,
             **MIXED,
         ),
+        "fsdp, offloaded": config(strategy=fsdp(cpu_offload=True)),
+        "tensor parallel": config("Split", strategy=model_parallel(2), gradient_clip_val=1.0),
     },
 }
 if find_spec("transformers"):
