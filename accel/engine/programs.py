@@ -79,7 +79,7 @@ class Program:
             with (
                 internals.marked(lasting + self._fixed(_tensors(batch)), lasting if self._replays else []),
                 internals.tracing(trace_autograd_ops=True, recompile_limit=_MOST_PROGRAMS + 1, suppress_errors=False),
-                torch.compiler.config.patch(dynamic_sources=counters),
+                torch.compiler.config.patch(dynamic_sources=counters),  # type: ignore[attr-defined]
             ):
                 result = self._compile_and_run(parameters, kept, batch, *more)
         except internals.compile_errors() as error:

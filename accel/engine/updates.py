@@ -37,7 +37,7 @@ class Updates:
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self.optimizer, self._device, self._dtype = optimizer, device, torch.float32
         self._is_stock = fusion.StockStep()
-        self._settings: list[Any] = []
+        self._settings: Any = None
         self._rules: tuple[Rule, ...] = ()
         self._numbers = torch.empty(0)
         self._ids: list[int] = []
@@ -58,7 +58,7 @@ class Updates:
             return "a hook or a profiler watches the optimizer's step"
         if (ids := list(map(id, parameters))) != self._ids:
             self._ids, self._unsuitable = ids, self._check(parameters)
-            self._settings, self._states_found_by = [], None
+            self._settings, self._states_found_by = None, None
             self._dtype = torch.float64 if any(each.dtype == torch.float64 for each in parameters) else torch.float32
         return self._unsuitable
 
@@ -77,9 +77,10 @@ class Updates:
     def arguments(self, clipping: str | None, limit: float) -> tuple[Any, ...]:
         groups = self.optimizer.param_groups
         read = _read_sgd if type(self.optimizer) is SGD else _read_adam
-        if (settings := [limit, *map(read, groups)]) != self._settings:
-            self._settings, self._rules = settings, tuple(Rule(*switches) for switches, _ in settings[1:])
-            rows = [(*numbers, limit) for _, numbers in settings[1:]]
+        settings = list(map(read, groups))
+        if (limit, settings) != self._settings:
+            self._settings, self._rules = (limit, settings), tuple(Rule(*switches) for switches, _ in settings)
+            rows = [(*numbers, limit) for _, numbers in settings]
             self._numbers = torch.tensor(rows, dtype=self._dtype, device="cpu").to(self._device, non_blocking=True)
         return self._rules, self._current_states(), self._numbers, clipping
 

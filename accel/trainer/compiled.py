@@ -167,7 +167,7 @@ class _KnownGradients(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, factor: Tensor) -> tuple[Any, ...]:
         factor = factor.reshape(())
         return None, None, *(gradient * factor for gradient in ctx.saved_tensors)
 
