@@ -19,7 +19,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
 
     Loader workers are always seeded from the result, whatever `workers` says.
     """
-    given = os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed
+    given: Any = os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed
     if isinstance(given, float) and given.is_integer():
         given = int(given)
     if not str(given).strip().isdecimal() or int(given) >= _SEED_LIMIT:

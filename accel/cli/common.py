@@ -31,7 +31,8 @@ def config_from(args: argparse.Namespace) -> "Config":
         raise MisconfigurationException("Name a CONFIG: a YAML file, or a shipped one such as `text`.")
     # As in LightningCLI, a `--config` wins over the flags before it. Any other file gives way to all overrides.
     named = [place for place, word in enumerate(args.configs) if isinstance(word, Flag) and word.startswith("config=")]
-    sources, overrides = [], []
+    sources: list[str] = []
+    overrides: list[str] = []
     for place, word in enumerate(args.configs):
         if place in named:
             sources.append(word.removeprefix("config="))

@@ -15,7 +15,7 @@ from accel.notices import notice
 _CLUSTER = "accel finds the cluster from its launcher's variables"
 _NEEDLESS = {f"{name}Environment": _CLUSTER for name in ("Lightning", "MPI", "SLURM", "TorchElastic")} | {
     "TorchCheckpointIO": "accel writes torch's format itself",
-    "AsyncCheckpointIO": "accel writes checkpoints itself, and ModelCheckpoint(background=True) does not wait for that",
+    "AsyncCheckpointIO": "accel writes the same checkpoints itself; training waits for each",
 }
 
 

@@ -150,7 +150,7 @@ class Config:
         reference = Reference("Trainer", Trainer)
         if "class_path" in node.children:
             with going_on():
-                named = import_object(node.value["class_path"], "trainer.class_path", checker.folders)
+                named = import_object(node.children["class_path"], "trainer.class_path", checker.folders)
                 if not (inspect.isclass(named.target) and issubclass(named.target, Trainer)):
                     raise node.error(f"expected a Trainer, which {named.name} is not.", "trainer")
                 reference = named
