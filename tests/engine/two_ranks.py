@@ -327,8 +327,10 @@ def large_gradients_inside_a_window_are_saved_once(strategy):
         run(callbacks=saver, enable_checkpointing=True)
         path = Path(saver.dirpath, "epoch=0-step=1.ckpt")
         assert_same_weights(run(ckpt_path=path), expected)
-    shares = [rank["window"]["gradients"] for rank in torch.load(path)["accel"]["ranks"]]
-    assert None not in shares[0] and set(shares[1]) == {None}
+    saved = torch.load(path)["accel"]
+    shares = [saved["sharded_gradients"] or [None], *(rank["window"]["gradients"] for rank in saved["ranks"])]
+    assert None not in shares.pop(0 if strategy == "fsdp" else 1)
+    assert all(set(share) == {None} for share in shares)
 
 
 @scenario("ddp", "fsdp", "sharded")
