@@ -41,4 +41,5 @@ def bytes_sent(op: OpOverload, args: tuple[Any, ...], result: Any) -> int:
 def _group(op: OpOverload, args: tuple[Any, ...]) -> Any:
     if op.namespace == "c10d":
         return dist.ProcessGroup.unbox(next(found_in(args, torch.ScriptObject)))
-    return dist.distributed_c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]
+    resolve: Any = dist.distributed_c10d._resolve_process_group
+    return resolve(args[-1]) if isinstance(args[-1], str) else args[-1]

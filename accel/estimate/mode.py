@@ -108,7 +108,7 @@ class FakingMode(TorchDispatchMode):
     def _grow(self, tensor: Tensor, layout: Layout) -> Tensor:
         layout = layout._replace(device=tensor.device)
         is_real = not is_fake(tensor) and (self.loads_data or _is_small(layout))
-        grown = tensor.resize_(layout.shape) if is_real else tensor.set_(fake_tensor(layout))
+        grown = tensor.resize_(layout.shape) if is_real else aten.set_.source_Tensor(tensor, fake_tensor(layout))
         if not self.loads_data:
             self.ledger.count(grown)
         return tensor

@@ -77,7 +77,9 @@ class Shapes:
         def describe(tensor: Tensor) -> Layout:
             # A schema need not declare its views, and those of FSDP's operators do not.
             views = (
-                (at, tensor.storage_offset()) for at, each in enumerate(storages) if each is tensor.untyped_storage()
+                (at, int(tensor.storage_offset()))
+                for at, each in enumerate(storages)
+                if each is tensor.untyped_storage()
             )
             return layout_of(tensor)._replace(view_of=next(views, None))
 

@@ -102,7 +102,7 @@ def _skip_saving() -> None:
         if isinstance(f, BytesIO):
             save(obj, f, *args, **kwargs)
 
-    torch.save = save_in_memory  # type: ignore[assignment]
+    torch.save = save_in_memory
 
 
 def _has_loader(owner: Any) -> bool:

@@ -36,7 +36,7 @@ TOO_LARGE = {
         2,
         "45MiB",
     ),
-    "4 devices": (config(arguments={"layers": 12}, strategy=CHECKPOINTED, accumulate_grad_batches=2), 2, "60MiB"),
+    "4 devices": (config(arguments={"layers": 12}, strategy=CHECKPOINTED, accumulate_grad_batches=2), 2, "45MiB"),
 }
 
 
