@@ -46,9 +46,10 @@ def _from_csv(text: str) -> dict[str, Any]:
     lines = io.StringIO(text.strip())
     delimiter = max(",;\t", key=text.strip().partition("\n")[0].count)
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter) if "".join(row).strip()]
-    if not rows or [cell.lower() for cell in rows[0]] != ["key", "value"] or any(len(row) != 2 for row in rows):
-        raise ValueError("it needs the two columns `key` and `value`.")
-    return {key: _literal(value) for key, value in rows[1:]}
+    header = [cell.lower() for cell in rows[0]] if rows else []
+    if not {"key", "value"} <= set(header) or any(len(row) != len(header) for row in rows):
+        raise ValueError("every row needs the two columns `key` and `value`, which the first row names.")
+    return {row[header.index("key")]: _literal(row[header.index("value")]) for row in rows[1:]}
 
 
 def _literal(text: str) -> Any:

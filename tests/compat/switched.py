@@ -185,7 +185,7 @@ def finders():
 
     model, rates = Tuned(), callbacks.LearningRateFinder(1e-4, 0.1, num_training_steps=20)
     for finder in (callbacks.BatchSizeFinder(max_trials=2), rates):
-        trainer = L.Trainer(max_epochs=1, accelerator="cpu", logger=False, callbacks=finder)
+        trainer = L.Trainer(max_epochs=12, accelerator="cpu", logger=False, callbacks=finder)
         trainer.fit(model)
     used = trainer.optimizers[0].param_groups[0]["lr"]
     return model.batch_size > 2, len(rates.optimal_lr.results["lr"]), used == model.lr == rates.optimal_lr.suggestion()
