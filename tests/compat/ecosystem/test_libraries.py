@@ -2,12 +2,16 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
-pytestmark = pytest.mark.ecosystem
+pytestmark = [
+    pytest.mark.ecosystem,
+    pytest.mark.skipif(not find_spec("pytorch_tabular"), reason="`make test-ecosystem` installs the libraries"),
+]
 
 LIBRARIES = ["forecasting", "neuralforecast", "tabular", "pruning", "cli"]
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
