@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from accel.accelerators import Accelerator
-from accel.checkpoint.atomic import local_path
 from accel.checkpoint.sharded import save_sharded
+from accel.checkpoint.storage import any_path
 from accel.distributed.cluster import Cluster
 from accel.distributed.supervisor import Membership
 from accel.errors import MisconfigurationException
@@ -269,7 +269,7 @@ class FSDPStrategy(DDPStrategy):
                 "pass state_dict_type='full'."
             )
         if self.state_dict_type == "sharded":
-            save_sharded(checkpoint, local_path(filepath), self._group)
+            save_sharded(checkpoint, any_path(filepath), self._group)
         else:
             super().save_checkpoint(checkpoint, filepath, storage_options)
 

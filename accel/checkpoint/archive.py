@@ -8,11 +8,14 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+
+from accel.checkpoint.remote import StorageError
+from accel.checkpoint.storage import AnyPath
 
 PICKLE_PROTOCOL = 2
 """The only one that `torch.load(weights_only=True)` reads. Gaudi's lazy mode makes another the default."""
@@ -63,19 +66,37 @@ def safely_loadable(source: Path | IO[bytes]) -> Any:
     return result
 
 
-def pickled_words(path: Path) -> set[str] | None:
+def pickled_words(path: AnyPath) -> set[str] | None:
     """The strings in an archive's pickle, or None if that is damaged. It comes first, so the rest may be missing."""
     try:
-        with open(path, "rb") as file:
-            file.seek(26)  # The first member's header ends with the lengths of its name and its padding.
-            start = file.seek(sum(struct.unpack("<HH", file.read(4))), io.SEEK_CUR)
+        with path.open("rb") as file:
+            start = _seek_pickle(file)
             words = {value for _, value, _ in pickletools.genops(file) if isinstance(value, str)}
             length = file.tell() - start
             file.seek(start)
             checksum = zlib.crc32(file.read(length))
             return words if file.read(8) == b"PK\x07\x08" + struct.pack("<I", checksum) else None
+    except StorageError:
+        raise
     except (OSError, ValueError, struct.error, MemoryError, OverflowError):
         return None
+
+
+def first_number(head: bytes, key: str) -> int | None:
+    """From the start of an archive: the number under `key`, if that is the first entry of the saved dict."""
+    with suppress(ValueError, struct.error, MemoryError, OverflowError):
+        _seek_pickle(file := io.BytesIO(head))
+        values = (
+            value for code, value, _ in pickletools.genops(file) if code.name in ("BINUNICODE", "LONG1", "BININT")
+        )
+        if next(values, None) == key and isinstance(number := next(values, None), int):
+            return number
+    return None
+
+
+def _seek_pickle(file: IO[bytes]) -> int:
+    file.seek(26)  # The first member's header ends with the lengths of its name and its padding.
+    return file.seek(sum(struct.unpack("<HH", file.read(4))), io.SEEK_CUR)
 
 
 def _is_pickle(member: zipfile.ZipInfo) -> bool:

@@ -8,9 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
+from accel.checkpoint.credentials import without_url_secrets
 from accel.errors import MisconfigurationException, check_path
+
+P = TypeVar("P", bound=Any)
 
 _ABANDONED_AFTER_SECONDS = 3600
 
@@ -20,20 +23,24 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     check_path(path)
     if "://" in os.fspath(path):
         raise MisconfigurationException(
-            f"{os.fspath(path)!r} is a URL, and accel reads and writes only local paths. Mount or copy the storage."
+            f"{without_url_secrets(os.fspath(path))!r} is a URL, and only local paths work here. Name a local one."
         )
     return Path(path).expanduser()
 
 
-def numbered(path: Path) -> Iterator[Path]:
+def numbered(path: P) -> Iterator[P]:
     """`a.txt`, `a-2.txt` and so on, for a writer that must not replace what is there."""
     yield path
     for number in itertools.count(2):
         yield path.with_stem(f"{path.stem}-{number}")
 
 
+def temporary_name() -> str:
+    return f".accel-{os.urandom(6).hex()}.tmp"
+
+
 def temporary_beside(path: Path) -> Path:
-    return path.with_name(f".accel-{os.urandom(6).hex()}.tmp")
+    return path.with_name(temporary_name())
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import os
 import pickle
 import re
+import time
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -12,16 +12,20 @@ from typing import Any
 
 import torch
 
-from accel.checkpoint import archive, folders
-from accel.checkpoint.atomic import local_path, remove_abandoned, replacing, temporary_beside
+from accel.checkpoint import archive, folders, storage
+from accel.checkpoint.atomic import remove_abandoned, temporary_beside
 from accel.checkpoint.lightning import harmless_globals
 from accel.checkpoint.portable import decode, encode
+from accel.checkpoint.remote import Remote, StorageError
+from accel.checkpoint.storage import AnyPath, Location, any_path
 from accel.errors import CheckpointError, MissingCheckpointError
 from accel.notices import notice, warn
 
 FORMAT_VERSION = 2
 VERSION_KEY = "accel_format_version"
 NOTES_KEY = "accel_types"
+TIME_KEY = "accel_written_ns"
+"""It is the first entry, so that the first bytes of a file tell its age."""
 
 _OWN_NAME = re.compile(r"(last|interrupted|meta|epoch=\d+.*|.*step=\d+.*)(-v\d+)?\.ckpt")
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -51,14 +55,19 @@ def as_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {**plain, NOTES_KEY: notes} if notes else plain
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
+def write_checkpoint(checkpoint: dict[str, Any], path: Location) -> None:
     """Writes all of `checkpoint` or nothing. A file that was at `path` stays whole until the new one is."""
-    path = local_path(path)
-    plain = as_stored(checkpoint)
+    write_stored(as_stored(checkpoint), any_path(path))
+
+
+def write_stored(plain: dict[str, Any], path: AnyPath) -> None:
+    plain = {TIME_KEY: time.time_ns(), **{key: value for key, value in plain.items() if key != TIME_KEY}}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove_abandoned(path.parent)
-        with replacing(path) as file, archive.computing_checksums():
+        if isinstance(path, Path):
+            remove_abandoned(path.parent)
+        elif path.is_dir():  # An object store would keep both, and readers would take the folder.
+            raise IsADirectoryError("it is a folder")
+        with storage.writing(path) as file, archive.computing_checksums():
             torch.save(plain, file, pickle_protocol=archive.PICKLE_PROTOCOL)
     except (OSError, RuntimeError) as error:
         # torch's zip writer hides a full disk behind an error of its own.
@@ -70,29 +79,40 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str], *, weights_only: bool | None = True, any_dict: bool = False, mmap: bool = False
+    path: Location, *, weights_only: bool | None = True, any_dict: bool = False, mmap: bool = False
 ) -> dict[str, Any]:
     """A checkpoint of accel's or Lightning's, or `any_dict`, on the CPU. Of a sharded folder, all but the shards."""
     from accel.compat.checkpoints import loads_weights_only
 
     weights_only = loads_weights_only(weights_only)
-    checkpoint = _load(local_path(path), weights_only, mmap, any_dict)
+    try:
+        checkpoint = _load(any_path(path), weights_only, mmap, any_dict)
+    except StorageError as error:
+        raise CheckpointError(f"Could not read the checkpoint {path}: {error}") from None
+    checkpoint.pop(TIME_KEY, None)
     try:
         return decode(checkpoint, checkpoint.pop(NOTES_KEY, {}), weights_only)
     except Exception as error:  # The notes come from the file, and unpickling can raise anything.
         raise CheckpointError(f"Could not rebuild the values in {path}: {type(error).__name__}: {error}") from error
 
 
-def newest_checkpoint(*roots: str | os.PathLike[str]) -> Path | None:
+def newest_checkpoint(*roots: Location) -> AnyPath | None:
     """The last-written checkpoint under `roots` that training can go on from. Says which newer ones it passes over.
 
     None means that training has not saved any. If it has, and all are damaged, this raises.
     """
-    paths = {os.path.abspath(path): path for root in roots for path in _checkpoints(local_path(root))}
-    found = sorted(((_written(path), path) for path in paths.values()), reverse=True)
+    try:
+        paths = {storage.absolute(path): path for root in roots for path in storage.find(any_path(root), ".ckpt")}
+        return _newest(list(paths.values()))
+    except StorageError as error:  # Starting afresh, or from an older one, would lose the run's progress.
+        raise CheckpointError(f"Could not look for the last checkpoint: {error}") from None
+
+
+def _newest(paths: list[AnyPath]) -> AnyPath | None:
+    found = sorted(((written_ns(path), path) for path in paths), key=lambda x: (x[0], str(x[1])), reverse=True)
     damaged: list[_Damaged] = []
     for _, same_time in groupby(found, key=lambda entry: entry[0]):
-        steps = {}
+        steps: dict[AnyPath, int] = {}
         for _, path in same_time:
             try:
                 steps[path] = _resumable_step(path)
@@ -110,8 +130,17 @@ def newest_checkpoint(*roots: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-def remove_checkpoint(path: str | os.PathLike[str]) -> None:
-    path = local_path(path)
+def is_taken(path: Location) -> bool:
+    """Whether a save under this name would replace anything but the remains of an unfinished one."""
+    path = any_path(path)
+    try:
+        return storage.lexists(path) and not (path.is_dir() and folders.is_unfinished(path))
+    except StorageError as error:
+        raise CheckpointError(f"Could not write the checkpoint {path}: {error}") from None
+
+
+def remove_checkpoint(path: Location) -> None:
+    path = any_path(path)
     try:
         if path.is_dir() and not path.is_symlink():
             folders.remove_folder(path)
@@ -123,7 +152,10 @@ def remove_checkpoint(path: str | os.PathLike[str]) -> None:
 
 def link_checkpoint(target: str, link: str) -> bool:
     """Points `link` at `target` atomically. False where links are not to be had, as for most users of Windows."""
-    temporary = temporary_beside(local_path(link))
+    if isinstance(path := any_path(link), Remote):
+        warn(f"A store has no links, so {link} is saved in full.")
+        return False
+    temporary = temporary_beside(path)
     try:
         temporary.symlink_to(os.path.relpath(target, temporary.parent), target_is_directory=os.path.isdir(target))
         os.replace(temporary, link)
@@ -135,29 +167,26 @@ def link_checkpoint(target: str, link: str) -> bool:
     return True
 
 
-def _checkpoints(root: Path) -> Iterator[Path]:
-    for folder, below, files in os.walk(root):
-        paths = (Path(folder, name) for name in (*below, *files) if name.endswith(".ckpt"))
-        yield from (path for path in paths if path.exists())
-        below[:] = [name for name in below if not name.startswith(".") and not name.endswith(".ckpt")]
+def written_ns(path: AnyPath) -> int:
+    """When a checkpoint was saved, as it records. Copying changes a file's own time, so that is the last resort."""
+    file = _main_file(path)
+    stat, head = file.stat(), b""
+    with suppress(PermissionError):  # Reading it will say so.
+        head = storage.read_range(file, 0, min(stat.st_size, 1024)) if file.is_file() else b""
+    return archive.first_number(head, TIME_KEY) or stat.st_mtime_ns
 
 
-def _main_file(path: Path) -> Path:
+def _main_file(path: AnyPath) -> AnyPath:
     return path / folders.META if (path / folders.META).is_file() else path
 
 
-def _written(path: Path) -> int:
-    """A folder's own time would change when the user puts a file into it."""
-    return _main_file(path).stat().st_mtime_ns
-
-
-def _may_hold_training(path: Path) -> bool:
+def _may_hold_training(path: AnyPath) -> bool:
     """For a file that does not load: False only if it is certain that the Trainer could not have resumed from it."""
     words = archive.pickled_words(_main_file(path))
     return words is None or words >= _TRAINING_KEYS
 
 
-def _resumable_step(path: Path) -> int:
+def _resumable_step(path: AnyPath) -> int:
     try:
         checkpoint = _load(path, weights_only=True, mmap=True)
     except (_Foreign, _Damaged):
@@ -171,6 +200,8 @@ def _resumable_step(path: Path) -> int:
     if path.is_dir():
         try:
             folders.verify_shards(path, checkpoint.get(folders.CHECKSUMS_KEY))
+        except StorageError:
+            raise
         except (PermissionError, MemoryError):
             return 0  # Not known to be damaged. Reading it gives the error.
         except Exception as error:  # Damaged bytes fail in many ways inside zipfile and pickle.
@@ -178,15 +209,18 @@ def _resumable_step(path: Path) -> int:
     return checkpoint.get("global_step", 0)
 
 
-def _load(path: Path, weights_only: bool, mmap: bool = False, any_dict: bool = False) -> dict[str, Any]:
+def _load(path: AnyPath, weights_only: bool, mmap: bool = False, any_dict: bool = False) -> dict[str, Any]:
     path = _main_file(path)
     if path.is_dir():
+        if folders.is_unfinished(path):
+            raise _Foreign(f"{path} is not a checkpoint: its save did not finish. Use an earlier one.")
         if folders.has_shards(path) and not (path / "meta.pt").exists():  # Lightning's shards come with that file.
             raise _Damaged(f"{path} is damaged: it has shards, but no {folders.META}.")
         raise _Foreign(f"{path} is a folder and not a checkpoint. Name a .ckpt file in it.")
     try:
-        is_zip = _check_container(path)
-        checkpoint = _torch_load(path, weights_only, is_zip, mmap)
+        with storage.local_copy(path) as file:  # A mapping outlasts its file, but not on Windows.
+            is_zip = _check_container(file, path)
+            checkpoint = _torch_load(file, path, weights_only, is_zip, mmap and (file is path or os.name == "posix"))
     except FileNotFoundError:
         raise MissingCheckpointError(f"The checkpoint {path} does not exist.") from None
     except PermissionError as error:
@@ -206,22 +240,21 @@ def _load(path: Path, weights_only: bool, mmap: bool = False, any_dict: bool = F
     return checkpoint
 
 
-def _check_container(path: Path) -> bool:
+def _check_container(file: Path, path: AnyPath) -> bool:
     """Refuses what is truncated, damaged or foreign, and says whether the file has torch's zip format."""
-    with open(path, "rb") as file:
-        magic = file.read(4)
+    magic = storage.read_range(file, 0, 4)
     if magic == _OLD_TORCH_MAGIC:
         return False
     try:
-        zipped = zipfile.ZipFile(path)
+        zipped = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         if not any(magic) and magic:  # After a power cut, a file can be all zeros.
             raise _Damaged(f"{path} is damaged: it begins with zeros. {_WAY_OUT}") from None
         if not _ZIP_MAGIC.startswith(magic):
-            if _OWN_NAME.fullmatch(path.name) or _has_zip_members(path):
+            if _OWN_NAME.fullmatch(path.name) or _has_zip_members(file):
                 raise _Damaged(f"{path} is damaged: it does not begin as torch's files do. {_WAY_OUT}") from None
             raise _Foreign(f"{path} is a foreign file, not a checkpoint: torch did not save it.") from None
-        raise _Damaged(f"{path} is truncated: it ends after {path.stat().st_size:,} bytes. {_WAY_OUT}") from None
+        raise _Damaged(f"{path} is truncated: it ends after {file.stat().st_size:,} bytes. {_WAY_OUT}") from None
     with zipped:
         # A damaged list of members may have lost a name, so either of two that torch always writes will do.
         names = {name.partition("/")[2] for name in zipped.namelist()}
@@ -239,23 +272,23 @@ def _has_zip_members(path: Path) -> bool:
         return any(b"/data/" in block and _ZIP_MAGIC in block for block in iter(lambda: file.read(2**20), b""))
 
 
-def _torch_load(path: Path, weights_only: bool, is_zip: bool, mmap: bool) -> Any:
-    source: Any = path
+def _torch_load(file: Path, path: AnyPath, weights_only: bool, is_zip: bool, mmap: bool) -> Any:
+    source: Any = file
     allowed: list[Any] = []
     refused: list[str] = []
     try:
         if weights_only and is_zip:
-            source = archive.safely_loadable(path)
+            source = archive.safely_loadable(file)
             allowed, refused = harmless_globals(torch.serialization.get_unsafe_globals_in_checkpoint(source))
-            if source is not path:
+            if source is not file:
                 source.seek(0)
         with torch.serialization.safe_globals(allowed):
-            mapped = mmap and is_zip and source is path
+            mapped = mmap and is_zip and source is file
             return torch.load(source, map_location="cpu", weights_only=weights_only, mmap=mapped)
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # Damaged bytes fail in many ways inside torch and pickle.
-        is_intact = not is_zip or refused or allowed or archive.pickled_words(path) is not None
+        is_intact = not is_zip or refused or allowed or archive.pickled_words(file) is not None
         if weights_only and isinstance(error, pickle.UnpicklingError) and is_intact:
             raise _Pickled(
                 f"{path} holds pickled objects ({', '.join(refused) or 'of unknown kinds'}), and loading them could "

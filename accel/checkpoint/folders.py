@@ -15,6 +15,8 @@ import torch
 
 from accel.checkpoint.archive import verify
 from accel.checkpoint.atomic import numbered, temporary_beside
+from accel.checkpoint.remote import Remote
+from accel.checkpoint.storage import AnyPath, read_range
 from accel.errors import CheckpointError
 from accel.notices import notice
 
@@ -25,7 +27,10 @@ CHECKSUMS_KEY = "accel_checksums"
 Checksums = Mapping[str, Mapping[int, int]]
 """For each file, the checksum of the piece that starts at each offset. Format 1 has none."""
 
-_SHARD = re.compile(r"__\d+_\d+\.distcp")
+# A store cannot rename a folder, so there each save's files have a tag of their own, and META says which count.
+_TAG = r"\.[0-9a-f]{12}"
+_SHARD = re.compile(rf"__\d+_\d+({_TAG})?\.distcp")
+_INDEX = re.compile(rf"\.metadata({_TAG})?")
 _INDEX_GLOBALS = {
     "torch": {"Size"} | {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
     "torch.serialization": {"_get_layout"},
@@ -44,17 +49,28 @@ _INDEX_GLOBALS = {
 }
 
 
-def has_shards(folder: Path) -> bool:
-    return any(map(_SHARD.fullmatch, os.listdir(folder)))
+def has_shards(folder: AnyPath) -> bool:
+    return any(_SHARD.fullmatch(entry.name) for entry in folder.iterdir())
 
 
-def check_destination(path: Path) -> None:
+def tagged(name: str, tag: str) -> str:
+    return f"{INDEX}.{tag}" if name == INDEX else name.replace(".", f".{tag}.")
+
+
+def is_unfinished(folder: AnyPath) -> bool:
+    """Whether this is only what a save to a store, or a removal, left when it was cut short."""
+    entries = list(folder.iterdir())
+    return bool(entries) and all(map(_is_tagged, entries))
+
+
+def check_destination(path: AnyPath) -> None:
     """Refuses a folder that is in use for something else, because saving replaces the folder as a whole."""
     if not path.is_dir():
         return
     own, others = _entries(path)
     is_in_use = bool(others) and not own and path.suffix != ".ckpt"
-    if is_in_use or any(map(_is_reserved, others)) or Path.cwd().is_relative_to(path.resolve()):
+    is_current = isinstance(path, Path) and Path.cwd().is_relative_to(path.resolve())
+    if is_in_use or any(map(_is_reserved, others)) or is_current:
         raise CheckpointError(
             f"{path} is a folder with other uses, and a sharded checkpoint needs one of its own. Nothing was changed. "
             f"Name a new one, such as {path / 'model.ckpt'}."
@@ -82,50 +98,67 @@ def move_into_place(staging: Path, path: Path) -> None:
     remove_folder(previous)
 
 
-def remove_folder(folder: Path) -> None:
+def remove_replaced(folder: Remote, checksums: Checksums) -> None:
+    """Once a store has the new META: deletes what earlier saves under this name wrote."""
+    if folder.is_file():
+        folder.unlink()
+    for entry in _entries(folder)[0]:
+        if entry.name != META and entry.name not in checksums:
+            entry.unlink(missing_ok=True)
+
+
+def remove_folder(folder: AnyPath) -> None:
     """Deletes a sharded checkpoint. Whatever else is in its folder stays there."""
     own, others = _entries(folder)
-    if others:
-        for entry in own:
-            entry.unlink()
-        notice(f"The folder {folder} stays, because accel did not write {others[0].name} in it.")
-    else:
+    if isinstance(folder, Path) and not others:
         # Renamed first, so that a kill cannot leave half the shards under a checkpoint's name.
         shutil.rmtree(folder.rename(temporary_beside(folder)))
+        return
+    for entry in sorted(own, key=lambda entry: entry.name != META):
+        entry.unlink(missing_ok=True)
+    if others:
+        notice(f"The folder {folder} stays, because accel did not write {others[0].name} in it.")
+    else:
+        folder.rmdir()
 
 
-def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
+def _entries(folder: AnyPath) -> tuple[list[Any], list[Any]]:
     """What accel wrote in `folder`, and the rest. Other programs give their shards the same names, but have no META."""
-    entries = sorted(folder.iterdir())
-    is_checkpoint = (folder / META).is_file() and (folder.suffix == ".ckpt" or (folder / INDEX).is_file())
-    own = {entry for entry in entries if is_checkpoint and _is_reserved(entry) and not entry.is_dir()}
+    entries: list[Any] = sorted(folder.iterdir(), key=str)
+    files = {entry.name for entry in entries if _is_reserved(entry) and not entry.is_dir()}
+    is_checkpoint = META in files and (folder.suffix == ".ckpt" or any(map(_INDEX.fullmatch, files)))
+    own = {entry for entry in entries if entry.name in files and (is_checkpoint or _is_tagged(entry))}
     return sorted(own), [entry for entry in entries if entry not in own]
 
 
-def _is_reserved(entry: Path) -> bool:
-    return entry.name in (META, INDEX) or bool(_SHARD.fullmatch(entry.name))
+def _is_reserved(entry: AnyPath) -> bool:
+    return entry.name == META or bool(_SHARD.fullmatch(entry.name) or _INDEX.fullmatch(entry.name))
+
+
+def _is_tagged(entry: AnyPath) -> bool:
+    match = _SHARD.fullmatch(entry.name) or _INDEX.fullmatch(entry.name)
+    return bool(match and match[1])
 
 
 def checksum(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "big")
 
 
-def read_index(folder: Path, checksums: Checksums | None) -> Any:
+def read_index(folder: AnyPath, checksums: Checksums | None) -> Any:
     """torch's record of where each piece of each tensor is. Its own reader would unpickle that without limits."""
-    data = (folder / INDEX).read_bytes()
-    if checksums and checksum(data) != checksums[INDEX][0]:
-        raise ValueError(f"{INDEX} does not match its checksum")
+    name = next(filter(_INDEX.fullmatch, checksums or ()), INDEX)
+    data = (folder / name).read_bytes()
+    if checksums and checksum(data) != checksums[name][0]:
+        raise ValueError(f"{name} does not match its checksum")
     return _IndexUnpickler(io.BytesIO(data)).load()
 
 
-def piece_bytes(folder: Path, place: Any) -> bytes:
+def piece_bytes(folder: AnyPath, place: Any) -> bytes:
     """One rank's part of one tensor, as torch.save wrote it. `place` is its entry in the index."""
-    with open(folder / Path(place.relative_path).name, "rb") as file:
-        file.seek(place.offset)
-        return file.read(place.length)
+    return read_range(folder / Path(place.relative_path).name, place.offset, place.length)
 
 
-def read_piece(folder: Path, place: Any, checksums: Checksums | None) -> io.BytesIO:
+def read_piece(folder: AnyPath, place: Any, checksums: Checksums | None) -> io.BytesIO:
     data = piece_bytes(folder, place)
     if not checksums:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -135,7 +168,7 @@ def read_piece(folder: Path, place: Any, checksums: Checksums | None) -> io.Byte
     return io.BytesIO(data)
 
 
-def verify_shards(folder: Path, checksums: Checksums | None) -> None:
+def verify_shards(folder: AnyPath, checksums: Checksums | None) -> None:
     """Raises if any piece is missing or damaged."""
     for place in read_index(folder, checksums).storage_data.values():
         read_piece(folder, place, checksums)

@@ -8,11 +8,12 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from accel.checkpoint.atomic import local_path
+from accel.checkpoint.credentials import OPTIONS_KEY
 from accel.checkpoint.files import read_checkpoint
 from accel.checkpoint.frozen import FROZEN_KEY, check_frozen
 from accel.checkpoint.hyperparameters import instantiate
 from accel.checkpoint.materialize import materialize
+from accel.checkpoint.storage import any_path, is_url
 from accel.checkpoint.weights import load_weights
 from accel.errors import CheckpointError
 
@@ -43,9 +44,14 @@ def in_either_order(shared: int, *theirs: str) -> Callable[[F], F]:
     return decorate
 
 
-def _read_to_build(source: Any, weights_only: bool | None, prefix: str, hparams_file: Any) -> dict[str, Any]:
+def _read_to_build(
+    cls: type, source: Any, weights_only: bool | None, prefix: str, hparams_file: Any, overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """Takes `storage_options` out of `overrides`, unless the class has an argument of that name too."""
     from accel.compat.checkpoints import as_path
 
+    if is_url(source):
+        any_path(source, overrides.get(OPTIONS_KEY))
     with as_path(source) as path:
         checkpoint = read(path, weights_only)
         checkpoint = checkpoint if prefix else with_shards(checkpoint, path, {})
@@ -54,16 +60,21 @@ def _read_to_build(source: Any, weights_only: bool | None, prefix: str, hparams_
 
         checkpoint[f"{prefix}hyper_parameters"] = read_hparams(hparams_file)
         checkpoint.pop(f"accel_{prefix}constructor", None)  # It would bring back values that the file replaces.
+    constructors = (vars(base)["__init__"] for base in cls.__mro__ if inspect.isfunction(vars(base).get("__init__")))
+    if OPTIONS_KEY in overrides and not any(OPTIONS_KEY in inspect.signature(x).parameters for x in constructors):
+        saved = checkpoint.get(f"{prefix}hyper_parameters")
+        if not isinstance(saved, Mapping) or OPTIONS_KEY not in saved:
+            del overrides[OPTIONS_KEY]
     return checkpoint
 
 
 def with_shards(checkpoint: dict[str, Any], path: Location, live: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in what a sharded checkpoint keeps outside its `meta.ckpt`. `live` has the tensors to shard them like."""
-    if not local_path(path).is_dir():
+    if not any_path(path).is_dir():
         return checkpoint
     from accel.checkpoint.sharded import load_shards
 
-    return load_shards(checkpoint, local_path(path), live)
+    return load_shards(checkpoint, any_path(path), live)
 
 
 def load_module(
@@ -75,7 +86,7 @@ def load_module(
     hparams_file: Location | None,
     overrides: dict[str, Any],
 ) -> Any:
-    checkpoint = _read_to_build(path, weights_only, "", hparams_file)
+    checkpoint = _read_to_build(cls, path, weights_only, "", hparams_file, overrides)
     if "state_dict" not in checkpoint:
         raise CheckpointError(f"{path} has no `state_dict`, so a Trainer did not save it. Load it with `Engine.load`.")
     module = instantiate(cls, checkpoint, "", overrides)
@@ -95,7 +106,7 @@ def load_datamodule(
     hparams_file: Location | None,
     overrides: dict[str, Any],
 ) -> Any:
-    checkpoint = _read_to_build(path, weights_only, "datamodule_", hparams_file)
+    checkpoint = _read_to_build(cls, path, weights_only, "datamodule_", hparams_file, overrides)
     overrides.pop("map_location", None)  # A DataModule holds nothing to place.
     datamodule = instantiate(cls, checkpoint, "datamodule_", overrides)
     if cls.__qualname__ in checkpoint:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel.checkpoint.atomic import local_path
 from accel.checkpoint.empty import slots
 from accel.checkpoint.frozen import FROZEN_KEY
 from accel.checkpoint.materialize import fill_from
+from accel.checkpoint.storage import any_path
 from accel.checkpoint.weights import plain_name
 
 
@@ -16,10 +16,10 @@ def load_piecewise(module: nn.Module, checkpoint: dict[str, Any], path: str) -> 
     """False, with nothing loaded, unless the entries are just the module's tensors. Shards are not to be read yet."""
     saved = {plain_name(name): value for name, value in checkpoint.get("state_dict", {}).items()}
     reads: dict[str, Callable[[], Tensor]] = {}
-    if local_path(path).is_dir():
+    if any_path(path).is_dir():
         from accel.checkpoint.sharded import shard_readers
 
-        reads = shard_readers({**checkpoint, "state_dict": saved}, local_path(path))
+        reads = shard_readers({**checkpoint, "state_dict": saved}, any_path(path))
     shapes = {name: tuple(saved[name]["shape"]) for name in reads}
     for name, value in saved.items():
         if isinstance(value, Tensor):

@@ -5,6 +5,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,21 @@ from accel.checkpoint import folders
 from accel.checkpoint.archive import safely_loadable
 from accel.checkpoint.atomic import remove_abandoned, temporary_beside
 from accel.checkpoint.files import write_checkpoint
+from accel.checkpoint.remote import Remote, StorageError
+from accel.checkpoint.storage import AnyPath, scratch_folder
 from accel.checkpoint.weights import is_sharded
 from accel.distributed.group import Group
 from accel.errors import CheckpointError
+from accel.notices import warn
 
 _MARK = "accel_shard"
 
 Keys = tuple[Any, ...]
 
 
-def save_sharded(checkpoint: dict[str, Any], path: Path, group: Group) -> None:
+def save_sharded(checkpoint: dict[str, Any], path: AnyPath, group: Group) -> None:
     """Every rank writes its part of each DTensor in the dicts, lists and tuples. The rest is rank 0's."""
-    path = Path(os.path.abspath(path))
+    path = Path(os.path.abspath(path)) if isinstance(path, Path) else path
     shards: dict[str, Any] = {}
 
     def set_aside(tensor: Any, keys: Keys) -> Any:
@@ -38,21 +42,38 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, group: Group) -> None:
         return {_MARK: name, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
     meta = _replaced(checkpoint, is_sharded, set_aside)
-    staging = group.broadcast("naming a checkpoint's folder", temporary_beside(path))
-    writer = _Writer(staging)
+    cleanup = ExitStack()
+    if isinstance(path, Path):
+        staging = group.broadcast("naming a checkpoint's folder", temporary_beside(path))
+        writer = _Writer(staging)
+        if group.topology.rank == 0:
+            cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
+    else:  # Each rank has a folder of its own, on its own host.
+        tag = group.broadcast("naming a checkpoint's files", os.urandom(6).hex())
+        staging = cleanup.enter_context(scratch_folder())
+        writer = _Writer(staging, path, tag)
 
     def prepare() -> None:
         folders.check_destination(path)
-        remove_abandoned(path.parent)
+        if isinstance(path, Path):
+            remove_abandoned(path.parent)
 
     def write_shards() -> None:
         dcp.save(shards, storage_writer=writer, process_group=group.process_group)
 
     def finish() -> None:
         checksums = {name: pieces for rank in written for name, pieces in rank.items()}
-        checksums[folders.INDEX] = {0: folders.checksum((staging / folders.INDEX).read_bytes())}
-        write_checkpoint({**meta, folders.CHECKSUMS_KEY: checksums}, staging / folders.META)
-        folders.move_into_place(staging, path)
+        checksums[writer.publish(folders.INDEX)] = {0: folders.checksum((staging / folders.INDEX).read_bytes())}
+        whole = {**meta, folders.CHECKSUMS_KEY: checksums}
+        if isinstance(path, Path):
+            write_checkpoint(whole, staging / folders.META)
+            folders.move_into_place(staging, path)
+            return
+        write_checkpoint(whole, path / folders.META)  # From here on the new files count.
+        try:
+            folders.remove_replaced(path, checksums)
+        except OSError as error:
+            warn(f"Could not delete the shards that {path} had before: {error}")
 
     def explained(work: Callable[[], None]) -> Callable[[], None]:
         def run() -> None:
@@ -64,17 +85,14 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, group: Group) -> None:
 
         return run
 
-    try:
+    with cleanup:
         group.on_rank_zero("preparing a checkpoint's folder", explained(prepare))
         group.together("writing shards", explained(write_shards))
         written = group.gather_to_rank_zero("the shards' checksums", writer.checksums)
         group.on_rank_zero("finishing a checkpoint", explained(finish))
-    finally:
-        if group.topology.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
-def load_shards(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any]) -> dict[str, Any]:
+def load_shards(checkpoint: dict[str, Any], path: AnyPath, live: Mapping[str, Any]) -> dict[str, Any]:
     """Each tensor is sharded like the `live` one of its name, or else like those of its shape, or else comes whole.
 
     A rank reads and checks only the pieces that it needs, so it may be the only one to raise.
@@ -102,7 +120,7 @@ def load_shards(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any])
     return filled
 
 
-def shard_readers(checkpoint: dict[str, Any], path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def shard_readers(checkpoint: dict[str, Any], path: AnyPath) -> dict[str, Callable[[], torch.Tensor]]:
     """For each sharded entry of the state dict, a function that reads the whole of that one tensor."""
     reader = _Reader(path, checkpoint.get(folders.CHECKSUMS_KEY))
 
@@ -118,12 +136,14 @@ def _is_mark(value: Any) -> bool:
     return isinstance(value, dict) and _MARK in value
 
 
-def _read(shards: dict[str, Any], reader: "_Reader", path: Path) -> None:
+def _read(shards: dict[str, Any], reader: "_Reader", path: AnyPath) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is ")
             dcp.load(shards, storage_reader=reader, no_dist=True)
     except (CheckpointException, Exception) as error:  # Damaged bytes fail in many ways inside torch and pickle.
+        if isinstance(_cause(error), StorageError):
+            raise CheckpointError(f"Could not read the shards in {path}: {_cause(error)}") from None
         raise CheckpointError(f"The shards in {path} are missing or damaged: {_cause(error)}") from None
 
 
@@ -150,35 +170,47 @@ def _replaced(value: Any, wanted: Callable[[Any], bool], convert: Callable[[Any,
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Notes the checksum of each piece that this rank writes."""
+    """Notes the checksum of each piece that this rank writes, and sends its files to the `store`, if there is one."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, store: Remote | None = None, tag: str = "") -> None:
+        super().__init__(folder, sync_files=store is None)
+        self._store, self._tag = store, tag
         self.checksums: dict[str, dict[int, int]] = {}
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         results = super().write_data(plan, planner)
-        for place in (result.storage_data for result in results.wait()):
-            pieces = self.checksums.setdefault(place.relative_path, {})
-            pieces[place.offset] = folders.checksum(folders.piece_bytes(Path(self.path), place))
+        places = [result.storage_data for result in results.wait()]
+        names = {name: self.publish(name) for name in {place.relative_path for place in places}}
+        for place in places:
+            checksum = folders.checksum(folders.piece_bytes(Path(self.path), place))
+            place.relative_path = names[place.relative_path]
+            self.checksums.setdefault(place.relative_path, {})[place.offset] = checksum
         return results
+
+    def publish(self, name: str) -> str:
+        """Gives the name that this file has in the checkpoint."""
+        if self._store is None:
+            return name
+        target = self._store / folders.tagged(name, self._tag)
+        target.upload(Path(self.path, name))
+        return target.name
 
 
 class _Reader(dcp.FileSystemReader):
     """Unlike torch's own reader, it checks what it reads, runs no pickled code, and takes any pickle protocol."""
 
-    def __init__(self, folder: Path, checksums: folders.Checksums | None) -> None:
-        super().__init__(folder)
-        self._checksums = checksums
+    def __init__(self, folder: AnyPath, checksums: folders.Checksums | None) -> None:
+        super().__init__(str(folder))
+        self._folder, self._checksums = folder, checksums
         self._index: Any = None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        self._index = self._index or folders.read_index(Path(self.path), self._checksums)
+        self._index = self._index or folders.read_index(self._folder, self._checksums)
         return self._index
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         for item in plan.items:
-            piece = folders.read_piece(Path(self.path), self.storage_data[item.storage_index], self._checksums)
+            piece = folders.read_piece(self._folder, self.storage_data[item.storage_index], self._checksums)
             tensor = torch.load(safely_loadable(piece), map_location="cpu", weights_only=True)
             for dimension, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
                 tensor = tensor.narrow(dimension, start, length)

@@ -7,8 +7,10 @@ import sys
 import zipfile
 from argparse import Namespace
 from collections import Counter
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,7 +31,8 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits a
 
 
 def write(path, step=1, time=None, size=4):
-    write_checkpoint({"state_dict": {"w": torch.ones(size)}, "global_step": step, "optimizer_states": []}, path)
+    with mock.patch("time.time_ns", return_value=time * 10**9) if time else nullcontext():
+        write_checkpoint({"state_dict": {"w": torch.ones(size)}, "global_step": step, "optimizer_states": []}, path)
     if time:
         os.utime(path, (time, time))
     return Path(path)
@@ -93,12 +96,6 @@ write_checkpoint({"state_dict": {"w": torch.ones(1_000_000)}}, "x.ckpt")
     os.utime(leftover, (1, 1))
     write("y.ckpt")
     assert sorted(os.listdir()) == ["x.ckpt", "y.ckpt"]
-
-
-def test_a_url_is_refused():
-    with pytest.raises(MisconfigurationException, match="only local paths"):
-        write("s3://bucket/x.ckpt")
-    assert os.listdir() == []
 
 
 def test_a_file_cut_anywhere_is_called_truncated():

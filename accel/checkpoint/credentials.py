@@ -1,0 +1,59 @@
+"""Keeping the secrets in `storage_options` out of everything that accel writes or says."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+OPTIONS_KEY = "storage_options"
+# Each store has its own names for secrets, so text counts as one unless its name is known to be harmless.
+_HARMLESS = re.compile(
+    r"endpoint(_url|_override)?|region(_name)?|profile|project|account_name|host|addressing_style|signature_version|mode"
+)
+_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC|HF)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING).*")
+_SECRET_NAME = re.compile(r"key|secret|token|pass|pin", re.IGNORECASE)
+_PASSWORD = re.compile(r"(://)[^/\s:@]*:(?!\d+/)[^\s@]*@")  # A port is no password.
+_QUERY = re.compile(r"(://[^\s?]*)\?[\w.-]+=[^\s'\"]*")
+
+
+def without_url_secrets(text: str) -> str:
+    """`text` without the passwords and the query strings, which hold signatures, of the URLs in it."""
+    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1", text))
+
+
+def public_options(options: Any) -> Any:
+    """What may be recorded of `storage_options`: switches, numbers, and text such as the endpoint."""
+    if not isinstance(options, Mapping):
+        return None
+    public = {}
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            public[name] = public_options(value)
+        elif not _is_secret(name, value):
+            public[name] = without_url_secrets(value) if isinstance(value, str) else value
+    return public
+
+
+def redacted(text: str, options: Mapping[str, Any]) -> str:
+    """A library's message, which may quote a request."""
+    variables = (value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name))
+    for secret in sorted({*_secrets(options), *variables}, key=len, reverse=True):
+        if len(secret) > 3:
+            text = text.replace(secret, "***")
+    return without_url_secrets(text)
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    if isinstance(value, str):
+        return not _HARMLESS.fullmatch(str(name))
+    if value is None or isinstance(value, bool):
+        return False
+    return not isinstance(value, int | float) or bool(_SECRET_NAME.search(str(name)))
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif _is_secret(name, value):
+            yield from map(str, value if isinstance(value, list | tuple) else [value])
