@@ -58,7 +58,7 @@ def _children(owner: Any) -> Iterable[tuple[Any, Any]]:
 
 def _generators_of_class(cls: type) -> dict[str, Any]:
     """Those that a class holds, and the global ones that its methods name."""
-    found = {}
+    found: dict[str, Any] = {}
     for base in cls.__mro__:
         if str(base.__module__).partition(".")[0] not in _WITHOUT_GLOBAL_GENERATORS:
             for name, value in vars(base).items():

@@ -29,7 +29,7 @@ def split_global_batch(samples: int, loader: Any, dealt: bool, communicator: Com
         )
     batcher = getattr(loader, "batch_sampler", None)
     batcher = loader if batcher is None else batcher
-    sizes = set(communicator.gather("the loaders' batch sizes", getattr(batcher, "batch_size", None)))
+    sizes: set[Any] = set(communicator.gather("the loaders' batch sizes", getattr(batcher, "batch_size", None)))
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise MisconfigurationException(
             f"global_batch_size needs the loader's batch size, and this {type(batcher).__name__} has no `batch_size`. "

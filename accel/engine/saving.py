@@ -127,7 +127,7 @@ def _restore_gradients(saved: dict[str, Any], step: Step, trained: dict[str, Ten
 
 def _objects(container: Any, keys: Keys = ()) -> dict[Keys, Any]:
     """The state's values, and those in the lists and dicts that hold modules, optimizers and the like."""
-    found = {}
+    found: dict[Keys, Any] = {}
     for key, value in _entries(container):
         inside = _objects(value, (*keys, key)) if _holds_live(value) else None
         found |= inside or {(*keys, key): unwrapped(unwrapped_module(value))}

@@ -180,7 +180,7 @@ class HookChanges:
     def _restore_values(self, kind: str) -> set[str]:
         saved, kept = self._saved.get(_SAVED_AS[kind], {}), set()
         for key, place in _places(self._run) if saved else ():
-            pair = saved.get(key[1], ()) if key[0] == kind else ()
+            pair: Any = saved.get(key[1], ()) if key[0] == kind else ()
             # A module from `load_from_checkpoint` has been built with the changed `hparams`.
             if self._initial.get(key) in (pair[:1] if kind == "setting" else pair):
                 place.assign(pair[1])
@@ -227,9 +227,10 @@ def _places(run: "RunState") -> Iterator[tuple[Key, _Place]]:
     for name in _SETTINGS:
         yield ("setting", name), _Place(trainer, getattr(trainer, name), partial(setattr, trainer, name))
     for kind, owner in (("hparam", module), ("data_hparam", trainer.datamodule)):
-        for name, value in list(owner.hparams.items()) if owner is not None else ():
+        hparams = {} if owner is None else owner.hparams
+        for name, value in list(hparams.items()):
             if _is_simple(value):
-                yield (kind, name), _Place(owner, value, partial(owner.hparams.__setitem__, name))
+                yield (kind, name), _Place(owner, value, partial(hparams.__setitem__, name))
 
 
 def _is_simple(value: Any) -> bool:

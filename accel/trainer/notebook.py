@@ -63,8 +63,9 @@ class _Pickler(cloudpickle.Pickler):
         """The notebook's classes and functions that it has met. Ranks need them by name, to send their instances."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, (type, FunctionType)) and vars(sys.modules["__main__"]).get(value.__name__) is value:
-            self.definitions[value.__name__] = value
+        name = value.__name__ if isinstance(value, (type, FunctionType)) else None
+        if name and vars(sys.modules["__main__"]).get(name) is value:
+            self.definitions[name] = value
         if isinstance(value, CodeType):  # cloudpickle drops the name of the cell, which tracebacks go by.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
