@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from accel.accelerators import habana_optimizers
+from accel.accelerators.hub_kernels import guard_hub_kernels
 from accel.accelerators.torch_device import TorchAccelerator, check_device_type
 
 _BRIDGE = "habana_frameworks.torch"
@@ -53,6 +54,7 @@ class HPUAccelerator(TorchAccelerator):
         # Not torch.hpu.set_device: it would claim a card before the ranks have been given theirs.
         check_device_type(device, self.device_type)
         import_module(_BRIDGE)
+        guard_hub_kernels()
 
     def get_device_stats(self, device: torch.device) -> dict[str, Any]:
         stats = self.device_module().memory_stats(device)

@@ -7,9 +7,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch._prims_common import is_contiguous_or_false
 from torch.library import Library
 from torch.utils import backend_registration
 
+from accel.accelerators.hub_kernels import guard_hub_kernels
 from accel.accelerators.replay import Recording
 from accel.simulation import streams
 from accel.simulation.autocast import register_autocast
@@ -36,6 +38,7 @@ def add_device(module: ModuleType) -> None:
     register_pinning(library, fallbacks)
     serve_storages()
     _serve_torch_accelerator(module)
+    guard_hub_kernels()
     torch.Generator = Generator  # type: ignore[misc]
     # It makes nested tensors, which the device cannot hold. The ordinary path gives the same result.
     torch.backends.mha.set_fastpath_enabled(False)
@@ -46,12 +49,17 @@ def add_device(module: ModuleType) -> None:
 
 def _serve_torch_accelerator(module: ModuleType) -> None:
     """`torch.accelerator` asks C++, which knows nothing of the driver."""
-    shared = ("memory_allocated", "max_memory_allocated", "memory_stats", "reset_peak_memory_stats")
+    amounts = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+    shared = (*amounts, "memory_stats", "reset_peak_memory_stats")
     renamed = {"set_device_index": "set_device", "current_device_index": "current_device"}
+    renamed |= {"get_memory_info": "mem_get_info"}
     for name, in_driver in ({name: name for name in shared} | renamed).items():
         if hasattr(module, in_driver):
             setattr(torch.accelerator, name, getattr(module, in_driver))
     torch.accelerator.synchronize = lambda device=None, /: card.wait("synchronize()")
+    for name in ("empty_cache", "empty_host_cache", "reset_accumulated_memory_stats"):  # Nothing is cached or summed.
+        for home in (torch.accelerator, torch.accelerator.memory):
+            setattr(home, name, lambda device=None, /: None)
 
 
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -111,4 +119,26 @@ def _is_replayable(values: list[Any], graph: Any) -> bool:
 
 def trace_only(graph: Any, inputs: list[Any]) -> Any:
     """Everything that a compiler backend does before it generates code, so graph breaks and trace errors show."""
-    return unobserved(torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+    options = {"fw_compiler": _AsTraced.compile, "bw_compiler": _AsTraced.compile} if card.kind.name == "hpu" else {}
+    return unobserved(torch._dynamo.lookup_backend("aot_eager")(graph, inputs, **options))
+
+
+class _AsTraced(torch.fx.Interpreter):
+    """torch traces many of Gaudi's results as contiguous and takes views of them, where a CPU kernel keeps strides."""
+
+    def __init__(self, graph: Any) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+        traced = {node: node.meta.get("val") for node in graph.graph.nodes if node.op == "call_function"}
+        tensors = {node: value for node, value in traced.items() if isinstance(value, torch.Tensor)}
+        self._contiguous = {node for node, value in tensors.items() if is_contiguous_or_false(value)}
+
+    @classmethod
+    def compile(cls, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+        from functorch.compile import make_boxed_func  # Slow to import.
+
+        return make_boxed_func(cls(graph).run)
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        result = super().run_node(node)
+        return result.contiguous() if node in self._contiguous else result

@@ -117,6 +117,11 @@ def test_the_loss_follows_a_plain_loop(ranks, words, book, plain_losses):
     assert loss_of_export(AutoModelForCausalLM, book) == pytest.approx(plain_losses[-1], abs=1e-3)
 
 
+def test_the_documented_rehearsal_trains_with_dropout(book):
+    losses = logged_losses(fit(book, "trainer.accelerator=auto", "model.dropout=true", "--simulate", "hpu"))
+    assert len(losses) == STEPS and losses[-1] < losses[0] - 0.1
+
+
 def test_a_preempted_lora_run_with_dropout_and_shuffling_ends_as_if_it_never_stopped(book):
     from peft import AutoPeftModelForCausalLM
 
