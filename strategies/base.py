@@ -123,7 +123,12 @@ class Strategy:
         raise NotImplementedError(f"{type(self).__name__} sets batches_per_step, so it must define merge_batches.")
 
     def batch_to_device(self, batch: Any) -> Any:
-        return move_batch(batch, self.root_device, self._copy_beside_compute if self._copy_stream else None)
+        return move_batch(batch, self.root_device, self.tensor_mover)
+
+    @property
+    def tensor_mover(self) -> Callable[[Tensor], Tensor] | None:
+        """What takes a batch's tensor to the device, where `Tensor.to` is not the best way."""
+        return self._copy_beside_compute if self._copy_stream else None
 
     def _copy_beside_compute(self, tensor: Tensor) -> Tensor:
         """Copy on a second stream, so that the copy overlaps the previous step, which the device is still running."""

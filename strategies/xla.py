@@ -1,6 +1,6 @@
 """Data parallel on XLA: one process drives every device, and the compiler splits the step between them (SPMD)."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from accel.accelerators import Accelerator, XLAAccelerator
 from accel.accelerators.xla import xla_module
-from accel.data.batches import move_batch
 from accel.distributed.cluster import Cluster
 from accel.errors import MisconfigurationException
 from accel.strategies.base import Strategy
@@ -59,13 +58,14 @@ class XLAStrategy(Strategy):
     def merge_batches(self, batches: list[Any]) -> Any:
         return _join(batches, "batch")
 
-    def batch_to_device(self, batch: Any) -> Any:
-        return move_batch(batch, self.root_device, self._shard if self._mesh else None)
+    @property
+    def tensor_mover(self) -> Callable[[Tensor], Tensor] | None:
+        return self._shard if self._mesh else None
 
     def _shard(self, tensor: Tensor) -> Tensor:
         moved = tensor.to(self.root_device)
-        # What does not divide is left whole on each device: slower, with the same result.
-        if tensor.is_cpu and tensor.dim() and tensor.numel() and len(tensor) % self.batches_per_step == 0:
+        # XLA pads the shards of a length that does not divide, and leaves the padding out of every result.
+        if tensor.is_cpu and tensor.dim() and tensor.numel():
             xla_module("distributed.spmd").mark_sharding(moved, self._mesh, ("data", *[None] * (tensor.dim() - 1)))
         return moved
 

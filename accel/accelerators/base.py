@@ -1,15 +1,18 @@
 """The abstract Accelerator: six methods to write, and a working default for every other hardware fact."""
 
+import inspect
 import os
 import shutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+
+from accel.accelerators.ties import keeping_ties
 
 
 class Accelerator(ABC):
@@ -137,7 +140,9 @@ class Accelerator(ABC):
         return program
 
     def move_module(self, module: torch.nn.Module, device: torch.device) -> None:
-        torch.nn.Module.to(module, device)
+        """Move the module, keeping tied weights tied."""
+        with keeping_ties(module):
+            torch.nn.Module.to(module, device)
 
     def mark_step(self) -> None:
         """Called after backward, the optimizer step and each evaluation step. Lazy devices run their graph here."""
@@ -154,11 +159,15 @@ class Accelerator(ABC):
     def get_rng_state(self, device: torch.device) -> Any:
         """The state of the device's own generator, as tensors and plain values; None if it has none."""
         get_state = getattr(_module(device), "get_rng_state", None)
-        return get_state(device) if get_state else None
+        try:
+            state = _call_for(device, get_state) if get_state else None
+        except NotImplementedError:
+            return None
+        return None if isinstance(state, Sized) and not len(state) else state  # A stub that only satisfies torch.
 
     def set_rng_state(self, state: Any, device: torch.device) -> None:
         if state is not None:
-            _module(device).set_rng_state(state, device)
+            _call_for(device, _module(device).set_rng_state, state)
 
     def profiler_activity(self, device: torch.device) -> torch.profiler.ProfilerActivity | None:
         """The device's own activity in a `torch.profiler` trace."""
@@ -174,3 +183,14 @@ class Accelerator(ABC):
 
 def _module(device: torch.device) -> Any:
     return getattr(torch, device.type, None)
+
+
+def _call_for(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
+    """Some backends' functions take no device."""
+    try:
+        inspect.signature(function).bind(*args, device)
+    except TypeError:
+        return function(*args)
+    except ValueError:  # A function written in C may have no signature.
+        pass
+    return function(*args, device)

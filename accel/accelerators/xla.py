@@ -113,20 +113,6 @@ class XLAAccelerator(Accelerator):
     def fastest_precision(self, device: torch.device) -> str:
         return "32-true" if _runtime() == "CPU" else "bf16-mixed"
 
-    def move_module(self, module: torch.nn.Module, device: torch.device) -> None:
-        """torch makes new parameters on the way to or from XLA, which unties weights. This puts the old ones back."""
-        places = [
-            (owner, name, parameter)
-            for owner in module.modules()
-            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
-        ]
-        super().move_module(module, device)
-        moved: dict[torch.Tensor, torch.Tensor] = {}
-        for owner, name, old in places:
-            if old not in moved:
-                moved[old] = _keep_identity(old, getattr(owner, name))
-            setattr(owner, name, moved[old])
-
     def mark_step(self) -> None:
         # A sync reseeds the generator. Undoing that makes random numbers independent of how often a run has synced.
         model = xla_module("core.xla_model")
@@ -149,18 +135,6 @@ class XLAAccelerator(Accelerator):
     def set_rng_state(self, state: Any, device: torch.device) -> None:
         if state is not None:
             self.manual_seed(int.from_bytes(state.tolist(), "little"), device)
-
-
-def _keep_identity(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """`old` with the contents of `new`, so that references to it stay good; `new` where torch cannot do that."""
-    if new is old:
-        return old
-    vars(new).update(vars(old))
-    try:
-        torch.utils.swap_tensors(old, new)
-    except RuntimeError:  # An autograd graph or a weak reference still holds `old`.
-        return new
-    return old
 
 
 def xla_module(submodule: str = "") -> Any:

@@ -4,6 +4,7 @@ import copy
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -32,10 +34,30 @@ def move_batch(batch: Any, device: torch.device, move_tensor: Callable[[Tensor],
             return move_tensor(item) if move_tensor else item.to(device)
         if not _is_tensordict(item):  # Other classes may move in place, so they get a copy of their containers.
             item = map_tensors(item, lambda tensor: tensor)
-        moved = item.to(device)
+        with moving_by(move_tensor, device):
+            moved = item.to(device)
         return item if moved is None else moved
 
     return _Mapper(_is_movable, move).apply(batch)
+
+
+def moving_by(move_tensor: Callable[[Tensor], Tensor] | None, device: torch.device) -> AbstractContextManager[Any]:
+    """In this block, `tensor.to(device)` goes through `move_tensor`. The code inside still chooses what to move."""
+    return nullcontext() if move_tensor is None else _Rerouting(move_tensor, device)
+
+
+class _Rerouting(TorchFunctionMode):
+    def __init__(self, move_tensor: Callable[[Tensor], Tensor], device: torch.device) -> None:
+        super().__init__()
+        self._move_tensor, self._names = move_tensor, (str(device), device.type)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") == "to" and isinstance(args[0], Tensor) and args[0].is_cpu:
+            target = args[1] if len(args) > 1 else kwargs.get("device")
+            if isinstance(target, (str, torch.device)) and str(target) in self._names:
+                args = (self._move_tensor(args[0]), *args[1:])
+        return func(*args, **kwargs)
 
 
 def compact(batch: Any) -> Any:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from accel.engine import held_gradients
-from accel.engine.step import Step
+from accel.engine.step import Step, checked_weight
+from accel.engine.unread_weights import UnreadWeights
 from accel.errors import MisconfigurationException
 from accel.strategies.base import scale_gradients
 
@@ -35,7 +36,7 @@ class Window:
         self.batches_in_last = 0
         """The batches in the open window, or else in the one that closed last."""
         self.weight = 0.0
-        """This replica's."""
+        """This replica's, without the weights that are still unread."""
         self.total_weight = 0.0
         """That of all replicas, known once the window has closed."""
         self.flag_sums: list[float] | None = None
@@ -43,6 +44,7 @@ class Window:
         self.weighs_gradients = False
         """Put a batch's weight on the gradients and not on the loss, since hooks may run passes of their own."""
         self._unit = self._last_unit = 0.0
+        self._unread = UnreadWeights(drops_gradients=step.topology.world_size == 1 and not step.strategy.sharded)
 
     def add_batch(self, size: int, is_last: bool) -> tuple[bool, bool]:
         """Count a batch. Returns whether it opens a window, which then has this size, and whether it closes one."""
@@ -56,10 +58,42 @@ class Window:
     def reset(self) -> None:
         """The gradients have been cleared."""
         self._unit = self.weight = 0.0
+        self._unread.clear()
+
+    def may_leave_unread(self) -> bool:
+        """Whether a batch inside the window can go backward before the host knows its weight."""
+        strategy, topology = self._strategy, self._step.topology
+        if self._overflows_easily or self.weighs_gradients:
+            return False
+        # Another rank's gradients may flow through this rank's graph, and must not be masked with its own.
+        is_shared = strategy.shares_statistics or strategy.needs_every_rank or topology.replicas < topology.world_size
+        return topology.world_size == 1 or not (is_shared or self._must_agree())
+
+    def backward_unread(self, loss: Tensor, weight: Tensor, parameters: list[Tensor]) -> None:
+        self._raise_unit(parameters, self._last_unit or self._unit or 1.0)
+        with self._unread.backward(weight, self._strategy.backward_parameters(parameters)):
+            self._step.backward(loss * (weight / (self.size * self._unit)), parameters, True, None)
+
+    def read(self, weight: Tensor | None = None) -> float:
+        """Count the unread weights. The value of `weight` comes with the same wait for the device."""
+        numbers = self._unread.read() if weight is None else self._unread.read(weight)
+        numbers = [checked_weight(number, "training_step returned") for number in numbers]
+        value = 0.0 if weight is None else numbers.pop()
+        for number in numbers:
+            self.weight += number
+        return value
+
+    def _raise_unit(self, parameters: list[Tensor], usual: float) -> None:
+        if usual > self._unit:
+            if self._unit:
+                scale_gradients(parameters, self._unit / usual)
+            self._unit = usual
 
     def backward(
         self, loss: Tensor | None, weight: float, parameters: list[Tensor], closes: bool, flags: tuple[float, ...]
     ) -> None:
+        if self._unread:
+            self.read()
         self.weight += weight
         if self._step.topology.world_size == 1:
             self.total_weight, usual = self.weight, weight
@@ -67,10 +101,7 @@ class Window:
             usual = self._exchange(parameters, weight, loss is None, flags)
         else:
             usual = self._last_unit
-        if usual > self._unit:
-            if self._unit:
-                scale_gradients(parameters, self._unit / usual)
-            self._unit = usual
+        self._raise_unit(parameters, usual)
         divisor = self.size * self._unit / weight if weight else torch.inf
         factor = self.size * self._unit / (self.total_weight or torch.inf) if closes else None
         if loss is None:
@@ -116,6 +147,8 @@ class Window:
         """All ranks call this together."""
         window = mean = None
         if self.batches:
+            if self._unread:
+                self.read()
             held_gradients.shrink(self._strategy, parameters)
             gradients = held_gradients.of(self._strategy, parameters)
             window = {"unit": self._unit, "weight": self.weight, "size": self.size, "gradients": gradients}

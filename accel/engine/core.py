@@ -62,6 +62,7 @@ class EngineCore:
         if not self._announced:
             self._announced = True
             notice(str(self.plan))
+            self.generators.say_if_unsaved()
         device = self.strategy.root_device
         if self._may_use_tf32 and self.accelerator.enable_tf32(device):
             self.announce(Change("matmul", "float32", "TF32", "precision='auto', and this card has it"))

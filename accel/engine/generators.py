@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from accel.data.batches import fingerprint
+from accel.notices import notice
 from accel.randomness import derive_seed, get_host_state, seed_host, set_host_state
 from accel.strategies.base import Strategy
 
@@ -22,6 +25,14 @@ class Generators:
         else:  # One device's state means nothing to another.
             self._accelerator.manual_seed(self._own_seed(state["host"]), device)
         set_host_state(state["host"])
+
+    def say_if_unsaved(self) -> None:
+        device = self._strategy.root_device
+        if self._accelerator.get_rng_state(device) is None and not torch.empty(0, device=device).is_cpu:
+            notice(
+                f"The {self._accelerator.name()} backend has no generator state to save. If it draws random numbers "
+                "itself, as for dropout, a resumed run draws other ones than an unbroken run."
+            )
 
     def are_alike(self) -> bool:
         """Whether torch's generator is in the same state on all ranks. They call this together."""

@@ -295,6 +295,16 @@ def weight_of(deal: Round) -> float:
     return 0.0 if not deal.present else 1.0 if deal.samples is None else float(deal.samples)
 
 
+def is_on_device(number: Any) -> bool:
+    """Whether this is one number that the host would have to wait for."""
+    return type(number) is Tensor and not number.is_cpu and number.numel() == 1
+
+
+def as_scalar(number: Tensor) -> Tensor:
+    """A copy, since the user or the optimizer may change the original in place."""
+    return number.detach().reshape(()).to(number.dtype if number.dtype == torch.float64 else torch.float32, copy=True)
+
+
 def checked_weight(weight: Any, given_by: str) -> float:
     size = math.prod(getattr(weight, "shape", ()))
     if size != 1 or not hasattr(weight, "__float__"):

@@ -1,5 +1,6 @@
 """The running total of one logged name."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,17 +17,19 @@ class Accumulator:
         self.name, self.on_step, self.on_epoch = name, on_step, on_epoch
         self.reduce, self.prog_bar, self.logger = reduce, prog_bar, logger
         self.total: Value = 0.0
-        self.weight = 0.0
+        self.weight: Value = 0.0
         self.metric: Any = None
         """A torchmetrics object, or in a copy that travels, its path in the module."""
 
-    def add(self, value: Any, weight: float) -> None:
+    def add(self, value: Any, weight: Value) -> None:
         """For a mean, `value` is one batch's mean."""
         if self.reduce == "mean":
             value = value * weight
         self.absorb(value, weight)
 
-    def absorb(self, total: Any, weight: float) -> None:
+    def absorb(self, total: Any, weight: Value) -> None:
+        if isinstance(weight, Tensor) or isinstance(self.weight, Tensor):
+            return self._absorb_on_device(total, weight)
         if not weight:
             return
         if not self.weight:
@@ -39,13 +42,24 @@ class Accumulator:
             self.total = (max if self.reduce == "max" else min)(float(self.total), total)
         self.weight += weight
 
+    def _absorb_on_device(self, total: Any, weight: Value) -> None:
+        """The host does not know whether a weight is zero, so a total without weight gives way to a neutral one."""
+        neutral = {"max": -math.inf, "min": math.inf}.get(self.reduce, 0.0)
+        earlier, new = _counted(self.total, self.weight, neutral), _counted(total, weight, neutral)
+        if self.reduce in ("mean", "sum"):
+            self.total = earlier + new
+        else:
+            tensor, other = (new, earlier) if isinstance(weight, Tensor) else (earlier, new)
+            self.total = (torch.clamp_min if self.reduce == "max" else torch.clamp_max)(tensor, other)
+        self.weight = self.weight + weight
+
     def empty_copy(self, name_suffix: str = "") -> "Accumulator":
         stem, mark, loader = self.name.partition(LOADER_MARK)
         name = f"{stem}{name_suffix}{mark}{loader}"
         return Accumulator(name, self.on_step, self.on_epoch, self.reduce, self.prog_bar, self.logger)
 
     def result(self) -> float:
-        return float(self.total) / self.weight if self.reduce == "mean" else float(self.total)
+        return float(self.total) / float(self.weight) if self.reduce == "mean" else float(self.total)
 
     def key(self, suffix: str) -> str:
         """The name of the "_step" or "_epoch" value."""
@@ -54,6 +68,12 @@ class Accumulator:
 
 
 Accumulators = dict[str, Accumulator]
+
+
+def _counted(total: Any, weight: Value, neutral: float) -> Any:
+    if isinstance(weight, Tensor):
+        return torch.where(weight != 0, total, neutral)
+    return total if weight else neutral
 
 
 def merge(parts: list[list[dict[str, Any]]]) -> Accumulators:

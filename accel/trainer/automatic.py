@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from accel.data.sources import Round
 from accel.engine.optimizers import Closure, zero_grad
-from accel.engine.step import checked_weight, weight_of
+from accel.engine.step import as_scalar, checked_weight, is_on_device, weight_of
 from accel.errors import MisconfigurationException
 from accel.notices import warn
 from accel.strategies.base import parameters_of
@@ -39,7 +39,7 @@ class AutomaticOptimization(Optimization):
         self.window.weighs_gradients = bool(run.hooks.of_users("on_before_backward", "backward"))
         self._batches: list[tuple[Any, int, Round]] = []
         """The window's batches, kept only for an optimizer that may evaluate them again."""
-        self._weighted_loss: Any = 0.0
+        self._weighted_loss = 0.0
         self._outputs: dict[str, Any] | None = None
         self._has_begun = False
         self._compiled = CompiledStep(run, self.training_step) if run.engine.compiles_step else None
@@ -94,10 +94,17 @@ class AutomaticOptimization(Optimization):
             return
         if opens:
             self._open_window(optimizer, batch_idx)
+        if isinstance(weight, Tensor):
+            if not (closes or self.step.searches or self.after_backward) and self.window.may_leave_unread():
+                assert loss is not None
+                counted = loss.detach().masked_fill(weight == 0, 0)
+                self.nonfinite.see(counted, self.progress.global_step, self.progress.epoch, batch_idx)
+                return self.window.backward_unread(loss, weight, parameters_of(optimizer))
+            weight = self.window.read(weight)
         if loss is not None and weight:
             self.nonfinite.see(loss, self.progress.global_step, self.progress.epoch, batch_idx)
             if self.step.searches:
-                self._weighted_loss += loss.detach().double() * weight
+                self._weighted_loss += loss.item() * weight  # On the host, since some devices lack float64.
         self.window.backward(loss, weight, parameters_of(optimizer), closes, self._flags() if closes else ())
         if loss is not None and self.after_backward:
             # A backward pass in these hooks counts. Inside the window, its gradients go with the next ones.
@@ -133,8 +140,8 @@ class AutomaticOptimization(Optimization):
                 warn(f"training_step made gradients of its own, which are cleared before the step. {_OWN_BACKWARD}")
         return returned
 
-    def _read(self, returned: Any, deal: Round) -> tuple[Tensor | None, float]:
-        """The loss and its weight."""
+    def _read(self, returned: Any, deal: Round) -> tuple[Tensor | None, float | Tensor]:
+        """The loss and its weight, which is a tensor if it is on the device."""
         if isinstance(returned, Mapping) and "loss" in returned:
             loss, weight, self._outputs = returned["loss"], returned.get("weight"), dict(returned)
         else:
@@ -146,6 +153,8 @@ class AutomaticOptimization(Optimization):
                 f"training_step returned a {type(loss).__name__}. Return the loss tensor, a dict with 'loss', or None."
             )
         self._outputs["loss"] = loss.detach()
+        if weight is not None and is_on_device(weight):
+            return loss, as_scalar(weight) if deal.present else 0.0
         weight = weight_of(deal) if weight is None else checked_weight(weight, "training_step returned")
         return loss, weight if deal.present else 0.0
 
@@ -180,9 +189,8 @@ class AutomaticOptimization(Optimization):
         assert self._outputs is not None
         if not self.step.searches or not self.window.total_weight:
             return self._outputs.get("loss")
-        like = parameters_of(self._optimizer)[0]
-        own = like.new_zeros(()) + self._weighted_loss / (self.window.weight or 1)
-        return self.step.mean_over_replicas(own.detach().to(like.dtype), self.window.weight)
+        own = parameters_of(self._optimizer)[0].new_full((), self._weighted_loss / (self.window.weight or 1))
+        return self.step.mean_over_replicas(own, self.window.weight)
 
     def _evaluate_again(self) -> Tensor | None:
         """The whole window, at the weights that the optimizer is trying. Only the first evaluation is logged."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accel.data.batches import guess_batch_size
+from accel.engine.step import as_scalar, is_on_device
 from accel.errors import MisconfigurationException
 from accel.notices import warn
 from accel.trainer import torchmetrics
@@ -48,7 +49,7 @@ class Metrics:
 
     def clear(self) -> None:
         """New dicts, since the user may have kept the old ones."""
-        self.step: dict[Accumulator, tuple[Value, float]] = {}
+        self.step: dict[Accumulator, tuple[Value, Value]] = {}
         """What was logged in this batch."""
         self.row: dict[str, Value] = {}
         """What goes to the loggers next."""
@@ -133,7 +134,7 @@ class Metrics:
             for part, value in _entries(accumulator, torchmetrics.batch_value(accumulator.name, metric)):
                 self._log_step(part, value, weight, sync_dist)
 
-    def _log_step(self, accumulator: Accumulator, value: Value, weight: float, sync_dist: bool) -> None:
+    def _log_step(self, accumulator: Accumulator, value: Value, weight: Value, sync_dist: bool) -> None:
         self.wants_sync |= sync_dist
         self.step[accumulator] = value, weight
         self._show(accumulator, "_step", value)
@@ -156,7 +157,9 @@ class Metrics:
             )
         return Accumulator(name, on_step, on_epoch, reduce, prog_bar, logger is not False)
 
-    def _weight(self, accumulator: Accumulator, given: int | None) -> float:
+    def _weight(self, accumulator: Accumulator, given: Any) -> Value:
+        if given is not None and is_on_device(given):
+            return as_scalar(given)
         if given is not None or not self._in_batch:
             return 1 if given is None else float(given)
         if self.batch_size is None:
@@ -274,6 +277,7 @@ class Metrics:
             {
                 **vars(each),
                 "total": float(each.total),
+                "weight": float(each.weight),
                 "metric": None if each.metric is None else torchmetrics.path(module, each.metric),
             }
             for each in accumulators
@@ -297,10 +301,7 @@ def _scalar(name: str, value: Any) -> Value:
     if not isinstance(value, Tensor) or value.numel() != 1:
         what = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise MisconfigurationException(f"self.log({name!r}) got {what}, not one number. Log its mean or its parts.")
-    if value.is_cpu:
-        return value.item()
-    # A copy, since the user or the optimizer may change the original in place.
-    return value.detach().reshape(()).to(value.dtype if value.dtype == torch.float64 else torch.float32, copy=True)
+    return value.item() if value.is_cpu else as_scalar(value)
 
 
 def _number(name: str, value: Any) -> float:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from accel.data.batches import moving_by
 from accel.data.combined import CombinedLoader
 from accel.data.global_batch import divisors, split_global_batch
 from accel.data.loaders import flatten, is_unshuffled, make_source
@@ -188,7 +189,11 @@ class Splits:
                 batch = precision.convert_input(batch)
             if before:
                 batch = before(batch, loader)
-            batch = move(batch, strategy.root_device, loader) if move else strategy.batch_to_device(batch)
+            if move:
+                with moving_by(strategy.tensor_mover, strategy.root_device):
+                    batch = move(batch, strategy.root_device, loader)
+            else:
+                batch = strategy.batch_to_device(batch)
             return after(batch, loader) if after else batch
 
         return transfer

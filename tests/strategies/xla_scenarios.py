@@ -1,6 +1,7 @@
 """Training on the real torch_xla. SPMD is permanent, so each number of devices gets a process that runs them all."""
 
 import json
+import math
 import sys
 import traceback
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import accel
 from accel.callbacks import DeviceStatsMonitor, ModelCheckpoint
@@ -135,6 +136,38 @@ def inputs_and_labels_are_split_between_the_devices(devices):
 
     trainer(devices, max_steps=1).fit(Watching(), loader())
     assert shards == [[[BATCH] * devices] * 2]
+
+
+@scenario
+def a_ragged_batch_and_one_that_moves_itself_are_split_too(devices):
+    import torch_xla
+
+    class Moving(list):
+        def to(self, device):
+            return [tensor.to(device) for tensor in self]
+
+    class Watching(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if devices > 1:
+                shards = torch_xla._XLAC._get_local_shards(batch)
+                assert {len(part) for own in shards for part, _ in own} == {math.ceil(len(batch[0]) / devices)}
+
+    for samples in (9, 11, 15):  # On two devices the last round has 1, 3 and 7 samples.
+        model, data = Watching(), loader(samples)
+        data = DataLoader(data.dataset, BATCH, collate_fn=lambda items: Moving(default_collate(items)))
+        trainer(devices).fit(model, data)
+        assert_same(model, train_plainly(Net(), loader(samples, BATCH * devices)))
+
+
+@scenario
+def device_weights_with_accumulation_match_the_cpu(devices):
+    class Weighing(Net):
+        def training_step(self, batch):
+            return {"loss": super().training_step(batch), "weight": (batch[1] >= 0).sum()}
+
+    model = Weighing()
+    trainer(devices, accumulate_grad_batches=3).fit(model, loader(23))
+    assert_same(model, train_plainly(Net(), loader(23, 3 * BATCH * devices)))
 
 
 @scenario

@@ -1,0 +1,146 @@
+"""Weights, batch sizes and batches that move themselves: the same numbers as on the CPU, without waiting for them."""
+
+import itertools
+import math
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import accel
+from accel.callbacks import ModelCheckpoint
+from accel.checkpoint.weights import gathered
+from accel.errors import MisconfigurationException
+from accel.simulation.card import card
+from tests.simulation.isolated import needs_simulation, python, simulated
+
+pytestmark = pytest.mark.slow
+
+COUNTS = (3, 0, 900, 0, 2, 0, 0, 0, 0, 1, 40, 7, 5, 5, 0, 6, 2, 3)
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+
+
+class Counting(accel.Module):
+    """A batch's loss is a mean over its count of tokens, so a count of zero gives NaN."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.only_for_empty = nn.Linear(3, 1), nn.Linear(3, 1)
+        self.syncs = []
+
+    def training_step(self, batch):
+        inputs, count, is_empty = batch
+        loss = (self.layer(inputs) + (self.only_for_empty(inputs) if is_empty else 0)).square().sum() / count
+        for reduce in ("mean", "sum", "min", "max"):
+            self.log(reduce, loss, batch_size=count, reduce_fx=reduce, on_step=True, on_epoch=True)
+        self.log("number", float(is_empty) + 1, batch_size=count, on_epoch=True)
+        return {"loss": loss, "weight": count}
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.syncs.append(card.tally.syncs.total())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5, weight_decay=0.1, foreach=False)
+
+
+def fit(counts=COUNTS, branches=True, ckpt_path=None, **options):
+    inputs = torch.randn(len(counts), 2, 3, generator=torch.Generator().manual_seed(1))
+    data = [(rows, torch.tensor(count), branches and not count) for rows, count in zip(inputs, counts, strict=True)]
+    defaults = {"max_epochs": 1, "accumulate_grad_batches": 3, "enable_checkpointing": "callbacks" in options}
+    model, trainer = Counting(), accel.Trainer(**QUIET, **defaults | options)
+    model.only_for_empty.requires_grad_(branches)
+    trainer.fit(model, DataLoader(data, batch_size=None), ckpt_path=ckpt_path)
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if name.endswith("_epoch")}
+    return gathered(model.state_dict(), keep=True), metrics, model.syncs
+
+
+@simulated("cuda")
+def test_counts_on_the_device_cost_one_wait_for_each_step(device):
+    (weights, metrics, syncs), (expected, expected_metrics, _) = fit(), fit(accelerator="cpu")
+    assert_close(weights, expected)
+    assert_close(weights["only_for_empty.weight"], Counting().only_for_empty.weight)
+    assert metrics == pytest.approx(expected_metrics, rel=1e-5) and len(metrics) == 5
+    assert all(map(math.isfinite, metrics.values()))
+    assert [after - before for before, after in itertools.pairwise(syncs)] == [0, 0, 1] * 5 + [0, 0]
+
+
+@simulated("cuda")
+def test_a_checkpoint_between_unread_weights_resumes_exactly(device):
+    class Saver(accel.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch_idx == 10:
+                trainer.save_checkpoint("inside.ckpt")
+
+    whole = fit(callbacks=[Saver(), ModelCheckpoint(save_top_k=0)])
+    assert_close(whole[0], fit()[0], rtol=0, atol=0)
+    resumed = fit(ckpt_path="inside.ckpt")
+    assert_close(resumed[0], whole[0], rtol=0, atol=0)
+    assert resumed[1] == pytest.approx(whole[1])
+
+
+@simulated("cuda")
+def test_a_bad_weight_stops_the_run_before_its_step(device):
+    with pytest.raises(MisconfigurationException, match="weight=-2"):
+        fit(counts=(-2, 1, 1))
+
+
+@needs_simulation
+def test_two_ranks_wait_once_for_each_step_too():
+    run = python("-m", __name__, ACCEL_SIMULATE="cuda:2")
+    assert run.returncode == 0, run.stderr[-4000:]
+
+
+class Padded:
+    """Moves itself, and keeps its lengths on the host."""
+
+    def __init__(self):
+        self.tokens, self.lengths = torch.arange(4), torch.tensor([4])
+
+    def to(self, device):
+        self.tokens = self.tokens.to(device=device, dtype=torch.float32)
+        return self
+
+
+@simulated("cuda")
+def test_a_batch_that_moves_itself_takes_the_copy_stream(device):
+    class Reading(Counting):
+        def training_step(self, batch):
+            assert batch.tokens.device.type == device and batch.lengths.is_cpu
+            return self.layer(batch.tokens[1:]).sum()
+
+    class WithHook(Reading):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch.to(device)
+
+    for model in (Reading(), WithHook()):
+        data = DataLoader([Padded() for _ in range(3)], batch_size=None)
+        accel.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(model, data)
+        assert len(model.syncs) == 3 and len(set(model.syncs)) == 1
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
+@simulated("cuda")
+def test_a_batch_encoding_takes_the_copy_stream(device):
+    from transformers import BatchEncoding
+
+    engine = accel.Engine()
+    engine.launch()
+    batch, before = BatchEncoding({"input_ids": torch.arange(3)}), card.tally.syncs.total()
+    moved = engine.to_device(batch)
+    assert card.tally.syncs.total() == before
+    assert type(moved) is BatchEncoding and moved.input_ids.device.type == device and batch.input_ids.is_cpu
+
+
+if __name__ == "__main__":
+    counts = (*COUNTS, 4)  # The last round has a padding batch.
+    results = [fit(counts, branches=False, strategy=strategy) for strategy in ("ddp", "fsdp")]
+    expected, expected_metrics, _ = fit(counts, branches=False, accelerator="cpu", devices=2)
+    for weights, metrics, _ in results:
+        assert_close(weights, expected, check_device=False)
+        assert metrics == pytest.approx(expected_metrics, rel=1e-5)
+    syncs = results[0][2]  # FSDP has waits of its own in each batch.
+    assert syncs[9] - syncs[6] == 1, syncs
