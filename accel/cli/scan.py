@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
             raise MisconfigurationException(f"There is no file or folder {str(path)!r}.")
 
     from accel.migration.rules import BLOCKING, VERDICTS
-    from accel.migration.scan import scan
+    from accel.migration.scan import NOTE, scan
     from accel.migration.target import Target
     from accel.notices import notice, printable
 
@@ -41,5 +41,6 @@ def run(args: argparse.Namespace) -> int:
             effect = found.effect.removesuffix(found.fix).strip() + (f" Fix: {found.fix}" if found.fix else "")
             safe_print(printable(f"{place}: {found.verdict}: {found.call}: {effect}"))
         totals = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
+        totals += f", {counts[NOTE]} noted" if counts[NOTE] else ""
         safe_print(f"To {target.name}: {totals}. Files read: {result.files}. Skipped: {len(result.skipped)}.")
     return 1 if counts[BLOCKING] else 0

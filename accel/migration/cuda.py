@@ -62,7 +62,7 @@ def _index(m: Migration, device: Any) -> int:
     m.device(device)  # Refuses a device of another kind.
     if device is not None and (index := torch.device(device).index) is not None:
         return index
-    # `torch.device("cuda", local_rank)` has lost its index on a target whose devices have none.
+    # The target's own device has no index, and each rank must still get its own card.
     if m.index is None and m.target.devices[0].index is None:
         return int(os.environ.get("LOCAL_RANK") or 0)
     return m.current_index()

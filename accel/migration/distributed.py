@@ -75,6 +75,14 @@ def _init_device_mesh(m: Migration, call: str, original: Any, device_type: str, 
     return original(device_type, *args, **kwargs)
 
 
+@wraps("torch.distributed.DeviceMesh")
+def _device_mesh(m: Migration, call: str, original: Any, self: Any, device_type: str, *args: Any, **kw: Any) -> None:
+    if m.translate(device_type):
+        m.note(call)
+        device_type = m.target.type
+    original(self, device_type, *args, **kw)
+
+
 @wraps("torch.distributed.get_backend")
 def _get_backend(m: Migration, call: str, original: Any, group: Any = None) -> str:
     backend = original(group)
@@ -129,12 +137,16 @@ def _ddp(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    vars(self)["_passing_sync_batchnorm_handle"] = id  # Does nothing, where torch would refuse that layer on the CPU.
+    allow_sync_batchnorm(self)
     original(self, module, None, None, *args, **kwargs)
     if device_ids or output_device is not None:
         m.note(call)
     if device_ids and not m.target.is_cpu:
         self.register_forward_pre_hook(_move_inputs, with_kwargs=True)
+
+
+def allow_sync_batchnorm(ddp: Any) -> None:
+    vars(ddp)["_passing_sync_batchnorm_handle"] = id  # Does nothing, where torch would refuse that layer on the CPU.
 
 
 def _move_inputs(ddp: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -6,17 +6,9 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
 
-from accel.migration import apex_amp, apex_norms, apex_optimizers, nvml
-from accel.migration.patches import refusal
-from accel.migration.state import current
+from accel.migration import apex_amp, apex_norms, apex_optimizers, data_parallel, nvml
 
 PACKAGES = ("apex", "pynvml")
-
-
-class DistributedDataParallel:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        current().note("apex.parallel.DistributedDataParallel")
-        raise refusal(current(), "apex.parallel.DistributedDataParallel")
 
 
 def contents() -> dict[str, dict[str, Any]]:
@@ -24,16 +16,14 @@ def contents() -> dict[str, dict[str, Any]]:
     amp, norms, optimizers = (
         {name: getattr(module, name) for name in module.__all__} for module in (apex_amp, apex_norms, apex_optimizers)
     )
+    parallel = {name: getattr(data_parallel, name) for name in ("DistributedDataParallel", "convert_syncbn_model")}
     return {
         "apex": {},
         **dict.fromkeys(("apex.amp", "apex.amp.frontend", "apex.amp.handle"), amp),
         **dict.fromkeys(("apex.normalization", "apex.normalization.fused_layer_norm"), norms),
         "apex.optimizers": optimizers,
         **{f"apex.optimizers.fused_{name[5:].lower()}": {name: kind} for name, kind in optimizers.items()},
-        **{
-            f"apex.parallel{inner}": {"DistributedDataParallel": DistributedDataParallel}
-            for inner in ("", ".distributed")
-        },
+        **dict.fromkeys(("apex.parallel", "apex.parallel.distributed"), parallel),
         **dict.fromkeys(("pynvml", "pynvml.nvml"), nvml.MEMBERS),
     }
 

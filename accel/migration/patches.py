@@ -77,7 +77,8 @@ def install(migration: Migration, undo: ExitStack) -> None:
             assign(undo, owner, name, _dispatcher(call, original))
 
     homes = {call.rpartition(".")[0] for call in views} | {f"torch.cuda.{name}" for name in _CUDA_MODULES}
-    homes |= {"torch.serialization", "torch.distributed.distributed_c10d", "torch.distributed.device_mesh"}
+    homes |= {"torch.accelerator.memory", "torch.serialization"}
+    homes |= {"torch.distributed.distributed_c10d", "torch.distributed.device_mesh"}
     for home in sorted(homes):
         if home.startswith("torch.distributed") and not torch.distributed.is_available():
             continue
@@ -116,7 +117,7 @@ def stand_in_class(call: str, build: Callable[..., Any], recognise: Callable[[An
 
 def _locate(call: str) -> tuple[Any, str]:
     owner, _, name = call.rpartition(".")
-    if owner == "torch.distributed" and name == "init_device_mesh" and torch.distributed.is_available():
+    if owner == "torch.distributed" and name in ("init_device_mesh", "DeviceMesh") and torch.distributed.is_available():
         owner += ".device_mesh"
     return pkgutil.resolve_name(owner), name
 

@@ -14,7 +14,7 @@ from accel.migration.target import short
 
 
 def _means_device(m: Migration, device_type: Any) -> bool:
-    # On the CPU, "cpu" is what `torch.device("cuda").type` now says, but it may also be the script's own word.
+    # On the CPU target, "cpu" is the script's own word for the host.
     return bool(m.translate(device_type)) or (m.is_target(device_type) and not m.target.is_cpu)
 
 
@@ -97,6 +97,14 @@ def _ask_autocast(m: Migration, call: str, original: Any, device_type: str = "cu
         return original(device_type)
     m.note(call)
     return _autocast_dtype(m) if call.endswith("dtype") else original(m.target.type)
+
+
+@wraps("torch.set_autocast_enabled", "torch.set_autocast_dtype")
+def _set_autocast(m: Migration, call: str, original: Any, *args: Any) -> None:
+    if len(args) == 2 and args[0] != "cuda":
+        return original(*args)
+    m.note(call)
+    original(m.target.type, m.substitute(args[-1]) or args[-1])
 
 
 @replaces("torch.get_autocast_gpu_dtype")

@@ -11,6 +11,7 @@ from accel.notices import printable
 
 # These see torch as it is. Told that CUDA is there, they would call into it.
 _INSIDE = {"accel", "torch", "functorch", "torch_xla", "habana_frameworks", "intel_extension_for_pytorch"}
+_INSIDE |= {"torch_npu", "torch_mlu", "torch_musa", "torchax", "tinygrad"}
 
 
 def module_of(frame: FrameType) -> str:
@@ -19,9 +20,10 @@ def module_of(frame: FrameType) -> str:
 
 def is_script(frame: FrameType | None) -> bool:
     """Whether the frame runs code that is being migrated: the user's, or that of a library written for CUDA."""
-    if frame is None:
-        return False
-    name = module_of(frame)
+    return frame is not None and is_script_module(module_of(frame))
+
+
+def is_script_module(name: str) -> bool:
     return name.partition(".")[0] not in _INSIDE or name == "torch.optim.swa_utils"  # It only passes a `device` on.
 
 

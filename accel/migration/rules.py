@@ -1,12 +1,12 @@
 """The one table of migration rules. Run time, `accel scan`, `accel rules` and the docs page all read it.
 
-A rule has the name, and on HPU the status, that Intel's GPU migration table gives the call. Rules that are not in
-Intel's table follow the same scheme.
+A rule has the name, and on HPU the status, that Intel's GPU migration table gives the call, but for the two
+data-parallel wrappers, which Intel's refuses. Rules that are not in Intel's table follow the same scheme.
 """
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -44,6 +44,16 @@ NVML_CALLS = (
     *("DeviceGetPerformanceState", "DeviceGetUtilizationRates"),
     *("DeviceRegisterEvents", "EventSetCreate", "EventSetFree", "EventSetWait"),
 )
+# The calls of torch.accelerator, and the name of each in torch.cuda.
+ACCELERATOR_TWINS = {
+    **{name: name for name in ("is_available", "device_count", "synchronize", "current_stream", "set_stream")},
+    **{name: name for name in ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")},
+    **{name: name for name in ("memory_stats", "reset_peak_memory_stats", "reset_accumulated_memory_stats")},
+    **dict.fromkeys(("current_device_index", "current_device_idx"), "current_device"),
+    **dict.fromkeys(("set_device_index", "set_device_idx"), "set_device"),
+    "empty_cache": "empty_cache",
+    "get_memory_info": "mem_get_info",
+}
 
 # The modules whose names their parent package also exports.
 _REEXPORTED = re.compile(
@@ -52,6 +62,7 @@ _REEXPORTED = re.compile(
     r"|(?<=^apex\.optimizers)\.fused_[a-z]+(?=\.)|(?<=\.amp)\.(autocast_mode|grad_scaler)(?=\.)"
     r"|(?<=^torch\.distributed)\.(distributed_c10d|device_mesh)(?=\.)|(?<=\.parallel)\.distributed(?=\.)"
     r"|(?<=^torch\.nn\.parallel)\.data_parallel(?=\.)|(?<=^torch\.utils\.data)\.dataloader(?=\.)"
+    r"|(?<=^torch\.accelerator)\.memory(?=\.)"
 )
 _SYNONYMS = {
     "torch.amp.autocast": "torch.autocast",
@@ -83,6 +94,7 @@ def table(target: Target) -> dict[str, Rule]:
     """The rules as they apply to `target`, by the usual name of their call."""
     groups = (_tensors, _devices, _memory, _random, _streams, _precision, _models, _distributed, _apex, _nvml)
     rules = [rule for group in groups for rule in group(target)]
+    rules += _any_accelerator(target, {usual_name(rule.call): rule for rule in rules})
     if target.is_cuda:
         rules = [Rule(rule.call, MATCHED, "Unchanged.") for rule in rules]
     return {usual_name(rule.call): rule for rule in rules}
@@ -134,7 +146,12 @@ def _tensors(t: Target) -> Iterator[Rule]:
     for name, dtype in TENSOR_TYPES.items():
         effect = f"Makes, and in isinstance recognises, a {short(t.dtypes.get(dtype, dtype))} tensor on {t.name}."
         yield Rule(f"torch.cuda.{name}", MODIFIED, effect)
-    yield Rule("torch.device", MATCHED, f"Gives the {t.name} device for a CUDA one. An index past the last wraps.")
+    yield Rule("torch.device", MATCHED, f"A CUDA device stands for {t.name}. An index past the last wraps.")
+    yield Rule("torch.Tensor.device", MATCHED, f"Is CUDA for a tensor on {t.name}, and equals where it was sent.")
+    yield Rule("torch.Tensor.get_device", MATCHED, "The index of that CUDA device.")
+    yield Rule("torch.get_default_device", MATCHED, "Is the CPU, or the CUDA device that was set.")
+    yield Rule("torch.get_device_module", MATCHED, "Is torch.cuda by default.")
+    yield Rule("torch.jit.load", MATCHED, f"A CUDA map_location becomes {t.name}.")
     yield from _each("torch", "set_default_device set_default_dtype set_default_tensor_type", MATCHED, placed)
     yield Rule("torch.UntypedStorage.cuda", MATCHED, f"Moves the storage to {t.name}, as a map_location function asks.")
     yield Rule("torch.serialization.load", MATCHED, f"What was saved on CUDA, or is mapped to it, goes to {t.name}.")
@@ -174,6 +191,16 @@ def _devices(t: Target) -> Iterator[Rule]:
     yield from _inactive("torch.cuda.profiler", "start stop profile")
     flags = f"Flags can be set, and only allow_tf32 acts, where {t.name} has TF32."
     yield from _each("torch.backends", "cudnn cuda.matmul", MODIFIED, flags)
+
+
+def _any_accelerator(t: Target, cudas: dict[str, Rule]) -> Iterator[Rule]:
+    for name, twin in ACCELERATOR_TWINS.items():
+        yield replace(cudas[f"torch.cuda.{twin}"], call=f"torch.accelerator.{name}")
+    yield replace(cudas["torch.cuda.device"], call="torch.accelerator.device_index")
+    yield from (replace(cudas[f"torch.cuda.{name}"], call=f"torch.{name}") for name in ("Stream", "Event"))
+    yield Rule("torch.accelerator.current_accelerator", MATCHED, "Is the CUDA device.")
+    yield Rule("torch.accelerator.get_device_capability", MODIFIED, f"The real and integer dtypes that {t.name} has.")
+    yield from _inactive("torch.accelerator", "empty_host_cache")
 
 
 def _memory(t: Target) -> Iterator[Rule]:
@@ -264,6 +291,7 @@ def _precision(t: Target) -> Iterator[Rule]:
     yield Rule("torch.cuda.amp.GradScaler.state_dict", MATCHED, effect)
     asks = "is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype"
     yield from _each("torch", asks, MATCHED, f"Answers for {t.name}.")
+    yield from _each("torch", "set_autocast_enabled set_autocast_dtype", MATCHED, f"Sets it for {t.name}.")
 
 
 def _models(t: Target) -> Iterator[Rule]:
@@ -303,6 +331,7 @@ def _distributed(t: Target) -> Iterator[Rule]:
     for name, effect in (
         ("is_nccl_available", f"Whether {t.backend} is available." if t.backend else "False."),
         ("get_backend", "Returns nccl for a group that would have had it on CUDA."),
+        ("device_mesh.DeviceMesh", f"A CUDA mesh becomes one of {t.name}."),
         ("barrier", "Drops device_ids."),
         ("all_reduce", "Computes ReduceOp.AVG as a sum and a division."),
     ):
@@ -310,7 +339,8 @@ def _distributed(t: Target) -> Iterator[Rule]:
     effect = "Drops device_ids and output_device. Inputs still move to the device."
     yield Rule("torch.nn.parallel.DistributedDataParallel", MATCHED, effect)
     yield Rule("torch.nn.SyncBatchNorm.forward", MATCHED, "Shares the batch statistics without CUDA's kernels.")
-    yield _blocked("torch.nn.DataParallel", "Use torch.nn.parallel.DistributedDataParallel instead.")
+    yield Rule("torch.nn.DataParallel", MODIFIED, "Uses one device, with a notice.")
+    yield Rule("torch.nn.DataParallel.forward", MODIFIED, "Runs each device's share of the batch in turn.")
     for name in ("broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"):
         yield _blocked(f"torch.cuda.comm.{name}", f"Use torch.distributed.{name.partition('_')[0]} instead.")
 
@@ -337,7 +367,8 @@ def _apex(t: Target) -> Iterator[Rule]:
             effect = f"Habana's Fused{vendor} where that has the options given, and otherwise {effect}"
         yield Rule(f"apex.optimizers.Fused{name}", verdict, effect)
         yield Rule(f"apex.optimizers.Fused{name}.zero_grad", MATCHED, "Sets the gradients to None.")
-    yield _blocked("apex.parallel.DistributedDataParallel", "Use torch.nn.parallel.DistributedDataParallel instead.")
+    yield Rule("apex.parallel.DistributedDataParallel", MODIFIED, "Is torch's, with apex's options for averaging.")
+    yield Rule("apex.parallel.convert_syncbn_model", MODIFIED, "Converts to torch's SyncBatchNorm.")
 
 
 def _nvml(t: Target) -> Iterator[Rule]:

@@ -9,10 +9,14 @@ from pathlib import Path
 import torch
 
 from accel.migration import libraries, nvml
+from accel.migration.guards import Guards
 from accel.migration.patches import no_rule
-from accel.migration.rules import BLOCKING, FACTORIES, MATCHED, MODIFIED, Rule, table, usual_name
+from accel.migration.rules import BLOCKING, FACTORIES, MATCHED, Rule, table, usual_name
 from accel.migration.sources import Unreadable, find_files, parse, read_cells
 from accel.migration.target import Target
+
+NOTE = "note"
+"""The verdict on what would block, were it not guarded."""
 
 _REWRITE = "Write it with torch operators, or keep it behind a check of the device with a torch fallback."
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
@@ -47,6 +51,7 @@ _BY_ARGUMENT = {f"torch.{name}" for name in FACTORIES} | {
         "torch.amp.custom_bwd",
     ),
     *("torch.set_default_device", "torch.set_default_dtype", "torch.set_default_tensor_type"),
+    *("torch.jit.load", "torch.distributed.DeviceMesh", "torch.set_autocast_enabled", "torch.set_autocast_dtype"),
     *("torch.get_autocast_dtype", "torch.distributed.new_group", "torch.distributed.init_device_mesh"),
 }
 _BY_KEYWORD = {
@@ -117,6 +122,7 @@ class _Reader:
         self._starred: list[str] = []
         self._cuda_values: set[str] = set()
         self._stand_ins = libraries.contents()
+        self._guards = Guards(self._name)
 
     def read(self, tree: ast.Module) -> list[tuple[int, Rule]]:
         nodes = sorted(
@@ -128,19 +134,24 @@ class _Reader:
         inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
         inner |= {id(node.func) for node in nodes if isinstance(node, ast.Call)}
         inner |= {id(node.value) for node in nodes if isinstance(node, ast.Assign) and self._is_alias(node)}
-        found = []
+        self._guards.read(tree)
+        found: list[tuple[int, ast.AST, Rule]] = []
         for node in nodes:
             if isinstance(node, (ast.Import, ast.ImportFrom)):
-                found += [(node.lineno, rule) for rule in self._imports(node)]
+                found += [(node.lineno, node, rule) for rule in self._imports(node)]
             elif isinstance(node, ast.Call) and (rule := self._call(node)):
                 # In a chain over several lines, a method stands where its name does.
-                found.append((node.func.end_lineno or node.lineno, rule))
+                found.append((node.func.end_lineno or node.lineno, node, rule))
             elif isinstance(node, ast.ClassDef):  # `_use` lets a blocking name pass, and a subclass would call it.
-                bases = filter(None, (self._named(self._name(base)) for base in node.bases))
-                found += [(node.lineno, rule) for rule in bases if rule.verdict == BLOCKING]
+                bases = ((base, self._named(self._name(base))) for base in node.bases)
+                found += [(node.lineno, base, rule) for base, rule in bases if rule and rule.verdict == BLOCKING]
             elif id(node) not in inner and (rule := self._comparison(node) or self._use(node)):
-                found.append((node.lineno, rule))
-        return sorted(found, key=lambda item: item[0])
+                found.append((node.lineno, node, rule))
+        return sorted(((line, self._excused(node, rule)) for line, node, rule in found), key=lambda item: item[0])
+
+    def _excused(self, node: ast.AST, rule: Rule) -> Rule:
+        reason = self._guards.reason(node) if rule.verdict == BLOCKING else None
+        return Rule(rule.call, NOTE, f"{rule.effect.removesuffix(rule.fix).strip()} {reason}") if reason else rule
 
     def _learn(self, node: ast.AST) -> None:
         if isinstance(node, ast.Import):
@@ -259,9 +270,9 @@ class _Reader:
             return rule and Rule(name, rule.verdict, rule.effect)
         if not isinstance(node.ctx, ast.Load):
             return None
-        if name.startswith(("torch.cuda.", "apex.")) or name in ("torch.compile", "torch.nn.DataParallel"):
+        if name.startswith(("torch.cuda.", "apex.")) or name == "torch.compile":
             rule = self._rules.get(name)
-            # isinstance(model, nn.DataParallel) is harmless.
+            # To name a blocking call, as in isinstance, is harmless.
             return replace(rule, call=name) if rule and rule.verdict != BLOCKING else None
         return self._foreign(name) if name in ("triton.jit", "numba.cuda.jit") else None
 
@@ -271,10 +282,7 @@ class _Reader:
         if any(isinstance(side, ast.Constant) and side.value == "cuda" for side in sides) and any(
             isinstance(side, ast.Attribute) and side.attr == "type" for side in sides
         ):
-            effect = (
-                f"The type of the device is {self._target.name}, so code that asks for cuda takes its other branch."
-            )
-            return Rule("torch.device.type", MODIFIED, effect)
+            return Rule("torch.device.type", MATCHED, f"Is cuda for {self._target.name}.")
         return None
 
     def _named(self, name: str) -> Rule | None:

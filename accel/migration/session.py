@@ -10,10 +10,24 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from accel.accelerators import Accelerator, registry
+from accel.accelerators.hub_kernels import guard_hub_kernels
 from accel.errors import MisconfigurationException
 
 # Importing these registers the code of their rules.
-from accel.migration import cuda, distributed, libraries, models, patches, precision, randomness, reach, streams  # noqa: F401
+from accel.migration import (  # noqa: F401
+    any_accelerator,
+    cuda,
+    data_parallel,
+    devices,
+    distributed,
+    libraries,
+    models,
+    patches,
+    precision,
+    randomness,
+    reach,
+    streams,
+)
 from accel.migration.state import Migration
 from accel.migration.target import Target
 from accel.migration.tensors import MigrationMode
@@ -71,6 +85,8 @@ def _start(migration: Migration, undo: ExitStack, parents_folder: str | None = N
     patches.assign(undo, Migration, "active", migration)
     patches.assign(undo, registry, "in_place_of_cuda", migration.accelerator)
     patches.install(migration, undo)
+    devices.install(migration, undo)
+    guard_hub_kernels()
     cuda.watch_backend_flags(migration, undo)
     precision.share_scaler_state(undo)
     models.keep_sparse_layers_on_cpu(migration, undo)

@@ -1,6 +1,7 @@
 """The migration in force, and the translations that all rules share."""
 
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class Migration:
         self.pid = os.getpid()
         self.index: int | None = None
         """What the script passed to `set_device`."""
+        self._sent_to: list[int] = []
+        """The indices that the script has sent tensors to, the earliest first."""
         self.memory: dict[str, Any] = {}
         """What one rule leaves for another, such as the last seed."""
 
@@ -41,6 +44,45 @@ class Migration:
                 return None
             return self.target.device(int(index) if colon else None)
         return self.target.device(device) if isinstance(device, int) and not isinstance(device, bool) else None
+
+    def send_to(self, device: Any) -> torch.device | None:
+        """`translate` for a device that tensors go to, which theirs must equal from now on."""
+        real = self.translate(device)
+        if real is not None and not torch.compiler.is_compiling():
+            if isinstance(device, str):
+                device = int(device[5:]) if ":" in device else None
+            index = device.index if isinstance(device, torch.device) else device
+            if index is None:
+                index = self._own_index() if self._sent_to else self.current_index()
+            if index not in self._sent_to:
+                self._sent_to.append(index)
+        return real
+
+    def as_cuda(self, device: torch.device) -> torch.device:
+        """What the script is told of a tensor on `device`."""
+        if device.type != self.target.type:
+            return device
+        index = self._own_index() if self.target.has_one_card or device.index is None else device.index
+        return torch.device("cuda", index) if torch.compiler.is_dynamo_compiling() else _cuda_device(index)
+
+    def is_same_card(self, first: torch.device, second: torch.device) -> bool:
+        """Whether two devices that torch holds different, one of them CUDA's, are one to the script."""
+        kinds = {first.type, second.type}
+        if "cuda" not in kinds or "cpu" in kinds or not kinds <= {"cuda", self.target.type}:
+            return False
+        return self._card(first) == self._card(second)
+
+    def _card(self, device: torch.device) -> int:
+        own = self._own_index()
+        if not self.target.has_one_card:
+            return (own if device.index is None else device.index) % len(self.target.devices)
+        # Another rank's device stays another, since scripts tell ranks apart by it.
+        return own if device.type != "cuda" or device.index is None or device.index in self._sent_to else device.index
+
+    def _own_index(self) -> int:
+        if self.index is not None:
+            return self.index
+        return self._sent_to[0] if self._sent_to and self.target.has_one_card else 0
 
     def device(self, device: Any = None) -> torch.device:
         """The device meant by the optional `device` argument of a torch.cuda function."""
@@ -73,6 +115,18 @@ class Migration:
         if isinstance(dtype, torch.dtype) and (on_device or dtype != torch.float64):
             return self.target.dtypes.get(dtype)
         return None
+
+
+@cache
+def _cuda_device(index: int) -> torch.device:
+    return torch.device("cuda", index)
+
+
+def is_from_a_tensor(device: Any) -> bool:
+    """Whether the script only hands back what `as_cuda` told it, as in `device=x.device`."""
+    if torch.compiler.is_compiling() or not isinstance(device, torch.device) or device.index is None:
+        return False
+    return device is _cuda_device(device.index)
 
 
 def current() -> Migration:

@@ -25,6 +25,8 @@ class Target:
             self.devices = self.devices[:1]
         self.type = self.devices[0].type
         self.is_cuda, self.is_cpu, self.is_hpu = self.type == "cuda", self.type == "cpu", self.type == "hpu"
+        # A tensor's real index then says nothing of the one that the script named.
+        self.has_one_card = len(set(self.devices)) == 1 or accelerator.simulated
 
     @classmethod
     def described_by(cls, name: str | None) -> "Target":
@@ -67,8 +69,8 @@ class Target:
 
     @property
     def gives_bfloat16(self) -> bool:
-        """Whether a script can get bfloat16 where CUDA gives float16, as from `autocast(device.type)` on the CPU."""
-        return self.is_cpu or self.dtypes.get(torch.float16) == torch.bfloat16
+        """Whether a script gets bfloat16 where CUDA gives float16."""
+        return self.dtypes.get(torch.float16) == torch.bfloat16
 
     @cached_property
     def scaling_obstacle(self) -> str | None:

@@ -12,12 +12,14 @@ from torch.overrides import TorchFunctionMode
 from accel.migration.patches import provides, replaces, stand_in_class, wraps
 from accel.migration.report import is_script, module_of
 from accel.migration.rules import TENSOR_TYPES
-from accel.migration.state import Migration, arrow, current
+from accel.migration.state import Migration, arrow, current, is_from_a_tensor
 
 # Layers make their parameters with the device and dtype that the script gave them.
 _ACTING_FOR_SCRIPT = ("torch.nn.modules.", "torch.nn.utils.rnn", "torch.nn.parameter")
 # Their dtype says how to read bytes that exist already, so another would change the values.
 _REINTERPRETING = {"view", "frombuffer", "from_file", "asarray"}
+# transformers looks where a new tensor lands. Told CUDA on the CPU target, it would load every model with a device map.
+_PROBES_DEFAULT_DEVICE = "get_torch_context_manager_or_global_device"
 _TYPE_NAMES = {dtype: name for name, dtype in TENSOR_TYPES.items()}
 
 
@@ -31,26 +33,44 @@ class MigrationMode(TorchFunctionMode):
                 return func(*args, **kwargs)
         kwargs = kwargs or {}
         migration = Migration.active  # A thread can outlive the migration that it started in.
-        if migration is None or not (torch.compiler.is_compiling() or _concerns_script(func, sys._getframe(1))):
+        if migration is None:
+            return func(*args, **kwargs)
+        if func in _QUESTIONS:  # torch and its layers ask in order to choose a kernel, and need the truth.
+            applies = not torch.compiler.is_dynamo_compiling() and _is_scripts_question(sys._getframe(1))
+        else:
+            applies = torch.compiler.is_compiling() or _concerns_script(sys._getframe(1))
+            if not applies and func is not torch.device:  # torch or accel may be passing the script's device on.
+                device = args[1] if func is Tensor.to and len(args) > 1 else kwargs.get("device")
+                applies = not isinstance(device, int) and migration.translate(device) is not None
+        if not applies:
             return func(*args, **kwargs)
         return _HANDLERS.get(func, _factory)(migration, func, *args, **kwargs)
 
 
-def _concerns_script(func: Any, frame: FrameType | None) -> bool:
+def _caller(frame: FrameType | None) -> FrameType | None:
     while frame is not None and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         if frame.f_code.co_name == "handle_torch_function" and frame.f_back:
             frame = frame.f_back  # This is `func` itself, written in Python.
         frame = frame.f_back
-    if frame is None:
-        return False
-    return is_script(frame) or (func not in _QUESTIONS and module_of(frame).startswith(_ACTING_FOR_SCRIPT))
+    return frame
+
+
+def _concerns_script(frame: FrameType | None) -> bool:
+    frame = _caller(frame)
+    return frame is not None and (is_script(frame) or module_of(frame).startswith(_ACTING_FOR_SCRIPT))
+
+
+def _is_scripts_question(frame: FrameType | None) -> bool:
+    frame = _caller(frame)
+    return frame is not None and is_script(frame) and frame.f_code.co_name != _PROBES_DEFAULT_DEVICE
 
 
 def placement(m: Migration, device: Any, dtype: Any, source: Any = None) -> tuple[Any, Any, str]:
     """The device and dtype to use for those asked, and what changed. `source` is what the new tensor is made from."""
     changes = []
-    if moved := m.translate(device):
-        changes.append(arrow(device, moved))
+    if moved := m.send_to(device):
+        if not is_from_a_tensor(device):
+            changes.append(arrow(device, moved))
         device = moved
     on_device = m.is_target(source.device if device is None and isinstance(source, Tensor) else device)
     asked = dtype
@@ -81,8 +101,7 @@ def _factory(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         device, _, changes = placement(m, device, None)
     else:
         device, dtype, changes = placement(m, device, dtype, args[0] if args else kwargs.get("data"))
-    if changes:
-        kwargs |= {key: value for key, value in (("device", device), ("dtype", dtype)) if value is not None}
+    kwargs |= {key: value for key, value in (("device", device), ("dtype", dtype)) if value is not None}
     if kwargs.get("pin_memory") and not m.target.pins_memory:
         kwargs["pin_memory"] = False
         changes = f"{changes}, not pinned" if changes else "not pinned"
@@ -105,11 +124,12 @@ def split_to_arguments(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, t
 
 def _to(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     options = dict(kwargs)
-    device, dtype, flags = split_to_arguments(args, options)
-    device, dtype, changes = placement(m, device, dtype, tensor)
-    if not changes:
+    asked, dtype, flags = split_to_arguments(args, options)
+    device, dtype, changes = placement(m, asked, dtype, tensor)
+    if changes:
+        m.note("torch.Tensor.to", changes)
+    elif device is asked:
         return func(tensor, *args, **kwargs)
-    m.note("torch.Tensor.to", changes)
     return func(tensor, device, dtype, *flags, **options)
 
 
@@ -161,6 +181,21 @@ def _is_cuda(m: Migration, func: Any, tensor: Tensor, /) -> bool:
     return True
 
 
+def _tensors_device(m: Migration, func: Any, tensor: Tensor, /) -> torch.device:
+    return m.as_cuda(func(tensor))
+
+
+def _get_device(m: Migration, func: Any, tensor: Tensor, /) -> int:
+    return m.as_cuda(tensor.device).index if m.is_target(tensor.device) else func(tensor)
+
+
+def _parse_to(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Lightning and others learn from this where a module is sent, and keep the answer as its device."""
+    if args and type(args[0]) is int:
+        args = (f"cuda:{args[0]}", *args[1:])
+    return func(*args, **kwargs)
+
+
 def _numpy(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if tensor.dtype == torch.bfloat16 and m.target.gives_bfloat16:
         m.note("torch.Tensor.numpy")
@@ -174,14 +209,20 @@ def _pin_memory(m: Migration, func: Any, tensor: Tensor, /, device: Any = None) 
 
 
 def _device(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> torch.device:
-    asked = args[0] if len(args) == 1 and isinstance(args[0], int) and args[0] >= 0 else func(*args, **kwargs)
-    used = m.translate(asked)
-    if used is None:
-        return func(*args, **kwargs)
-    m.note("torch.device", arrow(asked, used))
-    return used
+    is_index = len(args) == 1 and isinstance(args[0], int) and args[0] >= 0
+    device = func("cuda", args[0]) if is_index else func(*args, **kwargs)
+    if used := m.translate(device):
+        m.note("torch.device", arrow(device, used))
+    return device
 
 
+_QUESTIONS: dict[Any, Callable[..., Any]] = {
+    Tensor.is_cuda.__get__: _is_cuda,  # type: ignore[attr-defined]
+    Tensor.device.__get__: _tensors_device,  # type: ignore[attr-defined]
+    Tensor.get_device: _get_device,
+    torch.get_device: _get_device,
+    torch._C._nn._parse_to: _parse_to,
+}
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.to: _to,
     Tensor.cuda: _cuda,
@@ -189,14 +230,12 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.bfloat16: _cast("bfloat16", torch.bfloat16),
     Tensor.double: _cast("double", torch.float64),
     Tensor.type: _type,
-    Tensor.is_cuda.__get__: _is_cuda,  # type: ignore[attr-defined]
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.pin_memory: _pin_memory,
     torch.device: _device,
+    **_QUESTIONS,
 }
-# A layer that asks these is choosing a kernel, and needs the truth.
-_QUESTIONS = {Tensor.is_cuda.__get__, torch.device}  # type: ignore[attr-defined]
 
 
 @provides(*(f"torch.cuda.{name}" for name in TENSOR_TYPES))

@@ -1,13 +1,23 @@
 """What a check found, as data and as a screen of text."""
 
 import os
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from accel.notices import Change
+from accel.operators.calls import CASTS, CONSTANTS
 from accel.operators.tables import VENDORS
 
 _PROBLEMS_ON_A_SCREEN = 8
+_NAMES_FOR_A_LIBRARY = 3
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
+# These only rearrange, copy or read back values, and are the least likely to fail on the device.
+_LAYOUT = {
+    *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "permute"),
+    *("transpose", "t", "T", "mT", "contiguous", "narrow", "split", "chunk", "unbind", "__getitem__", "__setitem__"),
+    *("item", "is_nonzero", "clone", *CASTS, *CONSTANTS),
+}
 _CAVEATS = {
     "hpu": "This is the table's word, not a run on a card: what it leaves out may still work.",
     "vgf": "The table lists only what Arm tests. `accel export` gives the toolchain's verdict.",
@@ -33,12 +43,29 @@ class Finding:
     row: str | None
     """The `api` of the row that gave the verdict."""
 
+    @property
+    def library(self) -> str | None:
+        """The installed package that made the call; None for the user's own code."""
+        match = _INSTALLED.match(self.location)
+        return match[1] if match and match[1] != "accel" else None
+
+
+def urgency(finding: Finding) -> tuple[bool, ...]:
+    """Sorts problems first, and of those the user's own, with arithmetic on real numbers before masks and views."""
+    if finding.verdict == "supported":
+        return (True,)
+    return False, finding.library is not None, _is_minor(finding)
+
+
+def _is_minor(finding: Finding) -> bool:
+    return finding.op in _LAYOUT or finding.dtype in ("bool", "int64", "int32", "uint8")
+
 
 @dataclass(frozen=True)
 class Report:
     target: str
     findings: list[Finding]
-    """Problems first, each group in the order of the calls."""
+    """Problems first: the user's own, then those inside libraries."""
     precision: str | None = None
     quantize: str | None = None
     changes: tuple[Change, ...] = ()
@@ -52,28 +79,48 @@ class Report:
         return not self.problems
 
     def as_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "changes": [asdict(change) for change in self.changes], "ok": self.ok}
+        findings = [{**asdict(finding), "library": finding.library} for finding in self.findings]
+        changes = [asdict(change) for change in self.changes]
+        return {**asdict(self), "findings": findings, "changes": changes, "ok": self.ok}
 
     def __str__(self) -> str:
-        groups: dict[tuple[str, str], list[Finding]] = {}
+        by_library: dict[str | None, dict[tuple[str, str], list[Finding]]] = {}
         for finding in self.problems:
-            groups.setdefault((finding.call, finding.dtype), []).append(finding)
+            by_library.setdefault(finding.library, {}).setdefault((finding.call, finding.dtype), []).append(finding)
+        groups = by_library.pop(None, {})
         setting = f" at {self.quantize or self.precision}" if self.quantize or self.precision else ""
         headline = counted(len(groups), "problem") if groups else "no problems"
+        if by_library:
+            headline += f" in your code, {sum(map(len, by_library.values()))} inside libraries"
         lines = [f"{VENDORS[self.target]} operator table{setting}: {headline}", *map(str, self.changes)]
         for group in list(groups.values())[:_PROBLEMS_ON_A_SCREEN]:
             lines += _problem_lines(group)
         if len(groups) > _PROBLEMS_ON_A_SCREEN:
             lines.append(f"... and {len(groups) - _PROBLEMS_ON_A_SCREEN} more; the JSON report has them all.")
+        lines += [_library_line(name, [group[0] for group in inside.values()]) for name, inside in by_library.items()]
         supported = [finding for finding in self.findings if finding.verdict == "supported"]
         operators = counted(len({finding.op for finding in supported}), "operator")
         lines.append(f"supported {operators}, {counted(sum(finding.count for finding in supported), 'call')}")
         return "\n".join([*lines, _CAVEATS[self.target]])
 
 
+def _short_name(finding: Finding) -> str:
+    return finding.call.replace("torch.nn.functional", "F").replace("torch.Tensor", "Tensor")
+
+
+def _library_line(library: str | None, problems: list[Finding]) -> str:
+    major = [f"{_short_name(one)} ({one.dtype})" for one in problems if not _is_minor(one)]
+    parts = major[:_NAMES_FOR_A_LIBRARY]
+    if len(major) > len(parts):
+        parts.append(f"{len(major) - len(parts)} more")
+    if len(problems) > len(major):
+        parts.append(f"{len(problems) - len(major)} on views, masks or indices")
+    return f"{'library':<9} {library}: {', '.join(parts)}"
+
+
 def _problem_lines(group: list[Finding]) -> list[str]:
     first = group[0]
-    name = first.call.replace("torch.nn.functional", "F").replace("torch.Tensor", "Tensor")
+    name = _short_name(first)
     claim = f"is not listed for {first.dtype}" if first.verdict == "dtype" else f"({first.dtype}) has no row"
     remedy = f": {first.remedy}" if first.remedy else ""
     calls = counted(sum(finding.count for finding in group), "call")

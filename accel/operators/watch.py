@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from accel.operators.calls import CONSTANTS, Call, describe, tensors_in
-from accel.operators.report import Finding, Report
+from accel.operators.report import Finding, Report, urgency
 from accel.operators.tables import check_target, rows_named
 from accel.operators.verdicts import judge
 
@@ -57,7 +57,7 @@ class Watcher(TorchFunctionMode):
             dtype, verdict, row, remedy = judge(call, self._target, self._quantize)
             name = f"{call.namespace}.{call.op}"
             findings.append(Finding(call.op, dtype, verdict, module, location, count, remedy, name, row))
-        findings.sort(key=lambda finding: finding.verdict == "supported")
+        findings.sort(key=urgency)
         return Report(self._target, findings, quantize=self._quantize)
 
     def _record(self, call: Call, frame: FrameType) -> None:

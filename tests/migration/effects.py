@@ -53,8 +53,16 @@ def each(prefix, names):
     return [f"{prefix}.{name}" for name in (names.split() if isinstance(names, str) else names)]
 
 
+def real(tensor):
+    with torch._C.DisableTorchFunction():
+        return tensor.device
+
+
 def placed(tensor, dtype=torch.float32):
-    assert (tensor.device.type, tensor.dtype) == (T.type, dtype), (tensor.device, tensor.dtype)
+    assert (real(tensor).type, tensor.device.type, tensor.dtype) == (T.type, "cuda", dtype), (
+        real(tensor),
+        tensor.dtype,
+    )
     return tensor.detach().cpu()
 
 
@@ -89,7 +97,7 @@ def factory(name):
         if not name.startswith(("empty", "rand", "normal")):
             assert_close(made, expected)
     placed(make(*arguments, device="cuda", dtype=torch.float16), T.half)
-    assert expected.device.type == "cpu"
+    assert expected.is_cpu
 
 
 @checks(*each("torch.Tensor", "new_empty new_full new_ones new_tensor new_zeros"))
@@ -154,7 +162,7 @@ def tensor_type():
     placed(x.cuda().type(torch.float16), T.half)
     assert x.cuda().type() == "torch.cuda.FloatTensor"
     placed(x.type(x.cuda().int().type()), torch.int32)
-    assert x.cuda().type(torch.LongTensor).device.type == "cpu"
+    assert x.cuda().type(torch.LongTensor).is_cpu
 
 
 @checks("torch.Tensor.is_cuda")
@@ -206,12 +214,45 @@ def typed_constructor(name):
 @checks("torch.device")
 def device():
     for made in (torch.device("cuda"), torch.device("cuda:1"), torch.device("cuda", 7), torch.device(0)):
-        assert made.type == T.type
+        assert made.type == "cuda"
         placed(torch.ones(1, device=made))
-    assert torch.device("cuda:1").index == {"xpu": 1, "mps": 0, "xla": 0}.get(T.name)
+        placed(nn.utils.skip_init(nn.Linear, 1, 1, device=made).weight)
+    assert (str(torch.device("cuda")), str(torch.device("cuda", 1))) == ("cuda", "cuda:1")
     assert torch.device("meta").type == "meta"
     with torch.device("cuda"):
         placed(nn.Linear(1, 1).weight)
+
+
+@checks("torch.Tensor.device", "torch.Tensor.get_device", fires=False)
+def tensors_device():
+    x = torch.ones(1).cuda()
+    assert (str(x.device), x.get_device()) == ("cuda:0", 0)
+    assert x.device != torch.device("cuda:1") and x.device not in (torch.device("cpu"), "cuda:0", None)
+    for spelling in ("cuda", "cuda:0", "cuda:1", 5):
+        sent = torch.device(spelling)
+        for made in (x.to(sent), torch.ones(1, device=spelling) * 2, nn.Linear(1, 1).to(sent).weight):
+            assert (made.device == sent, made.device != sent, sent == made.device) == (True, False, True)
+    placed(torch.zeros(1, device=x.device).to(x.device))
+    assert x.cpu().device.type == ("cuda" if T.name == "cpu" else "cpu")
+    assert x.to("meta").device.type == "meta"
+    torch.cuda.set_device(T.count - 1)
+    assert torch.ones(1).cuda().device.index == T.count - 1
+    torch.cuda.set_device(0)
+    os.environ.pop("HLS_MODULE_ID", None)
+
+
+@checks("torch.get_default_device", "torch.get_device_module", fires=False)
+def defaults():
+    assert torch.get_default_device().type == "cpu"
+    torch.set_default_device("cuda")
+    assert torch.get_default_device().type == ("cpu" if T.name == "cpu" else "cuda")
+    assert torch.get_device_module() is torch.get_device_module(torch.ones(1).device) is torch.cuda
+
+
+@checks("torch.jit.load", on=("cpu", "hpu"))
+def jit_load():
+    torch.jit.save(torch.jit.trace(nn.Linear(1, 1), torch.ones(1)), file := io.BytesIO())
+    placed(torch.jit.load(io.BytesIO(file.getvalue()), map_location=torch.device("cuda")).weight)
 
 
 @checks("torch.set_default_device")
@@ -228,7 +269,7 @@ def default_type():
     torch.set_default_tensor_type(torch.cuda.FloatTensor)
     placed(torch.ones(1))
     torch.set_default_tensor_type("torch.FloatTensor")
-    assert torch.ones(1).device.type == "cpu"
+    assert torch.ones(1).is_cpu
 
 
 def saved_on_cuda(value):
@@ -248,13 +289,13 @@ def load():
         assert placed(torch.load(io.BytesIO(file), map_location=where)["x"]).item() == 1.5
     for where in (None, {"cuda:1": "cuda:0"}, lambda storage, _: storage.cuda(0), lambda storage, _: None):
         loaded = torch.load(io.BytesIO(file), where)
-        assert loaded["x"].device.type == ("cpu" if T.name == "xla" else T.type)
+        assert real(loaded["x"]).type == ("cpu" if T.name == "xla" else T.type)
         assert loaded["half"].item() == 1.5
     for where in ("cpu", {"cuda:1": "cpu"}, lambda storage, _: storage):
-        assert torch.load(io.BytesIO(file), map_location=where)["x"].device.type == "cpu"
+        assert torch.load(io.BytesIO(file), map_location=where)["x"].is_cpu
     own = io.BytesIO()
     torch.save(torch.ones(1).cuda(), own)
-    assert torch.load(io.BytesIO(own.getvalue()), map_location={"cuda:0": "cpu"}).device.type == "cpu"
+    assert torch.load(io.BytesIO(own.getvalue()), map_location={"cuda:0": "cpu"}).is_cpu
     placed(torch.load(io.BytesIO(own.getvalue())))
 
 
@@ -386,6 +427,54 @@ def flags():
     outcomes = [firing.outcome for firing, _ in Migration.active.report.rows()]
     assert ("allow_tf32=True turns on TF32" in outcomes) == (T.name == "xpu")
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = False
+
+
+_ALIKE = "is_available device_count synchronize current_stream empty_cache reset_accumulated_memory_stats"
+_ALIKE += " reset_peak_memory_stats memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
+_TWINS = {name: name for name in _ALIKE.split()} | {"get_memory_info": "mem_get_info", "memory_stats": "memory_stats"}
+
+
+@checks(*each("torch.accelerator", _TWINS), on=("hpu", "xpu", "mps", "cpu"))
+def accelerator_twin(name):
+    ours, cudas = getattr(torch.accelerator, name)(), getattr(torch.cuda, _TWINS[name])()
+    if name == "memory_stats":
+        assert ours.keys() == cudas.keys()
+    elif T.name == "cpu" and "memory" in name and ours is not None:  # The process's own memory moves meanwhile.
+        assert ours == pytest.approx(cudas, rel=0.2)
+    else:
+        assert ours == cudas
+
+
+_CHOOSING = "set_device_index set_device_idx current_device_index current_device_idx device_index set_stream"
+
+
+@checks(*each("torch.accelerator", f"{_CHOOSING} current_accelerator get_device_capability empty_host_cache"))
+def accelerator_choices():
+    if not hasattr(torch.accelerator, "empty_host_cache"):
+        return "skipped"
+    placed(torch.ones(1, device=torch.accelerator.current_accelerator()))
+    assert torch.accelerator.current_accelerator(check_available=True).type == "cuda"
+    torch.accelerator.set_device_index(T.count - 1)
+    with torch.accelerator.device_index(0):
+        assert torch.cuda.current_device() == 0
+    with torch.accelerator.device_index(None):
+        assert torch.accelerator.current_device_index() == torch.accelerator.current_device_idx() == T.count - 1
+    torch.accelerator.set_device_idx(0)
+    os.environ.pop("HLS_MODULE_ID", None)
+    default, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    torch.accelerator.set_stream(side)
+    assert torch.cuda.current_stream() == side
+    torch.accelerator.set_stream(default)
+    assert (torch.half in torch.accelerator.get_device_capability()["supported_dtypes"]) == (T.half == torch.half)
+    assert torch.accelerator.memory.empty_host_cache() is None
+
+
+@checks("torch.Stream", "torch.Event", fires=False)
+def any_devices_streams():
+    stream, event = torch.Stream(torch.device("cuda")), torch.Event(enable_timing=True)
+    event.record(stream)
+    assert isinstance(stream, torch.cuda.Stream) and isinstance(event, torch.Event) and event.query()
+    assert torch.Stream("cpu").device.type == "cpu"
 
 
 # Memory
@@ -579,6 +668,16 @@ def autocast_questions():
         assert torch.get_autocast_dtype("cuda") == torch.bfloat16
 
 
+@checks(*each("torch", "set_autocast_enabled set_autocast_dtype"))
+def autocast_switches():
+    x = torch.ones(2, 2).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        torch.set_autocast_dtype(x.device.type, torch.half)
+        placed(x @ x, T.half)
+        torch.set_autocast_enabled(x.device.type, False)
+        placed(x @ x)
+
+
 @checks(*each("torch.amp", "custom_fwd custom_bwd"), *each("torch.cuda.amp", "custom_fwd custom_bwd"))
 def custom_function():
     for home, options in ((torch.amp, {"device_type": "cuda"}), (torch.cuda.amp, {})):
@@ -634,7 +733,7 @@ def modules():
     placed(nn.Linear(1, 1).to("cuda", torch.float16).weight, T.half)
     placed(nn.Linear(1, 1, device="cuda", dtype=torch.float16).weight, T.half)
     placed(nn.LSTM(2, 2).cuda()(torch.ones(1, 1, 2).cuda())[0])
-    assert model.to("cpu")[0].weight.device.type == "cpu"
+    assert model.to("cpu")[0].weight.is_cpu
 
 
 @checks("torch.compile", "torch.nn.Module.compile", on=("hpu", "xla"))
@@ -656,10 +755,10 @@ def sparse(name):
         output = layer(indices)
         placed(output)
         output.sum().backward()
-        assert layer.weight.device.type == "cpu" and layer.weight.grad.is_sparse
+        assert layer.weight.is_cpu and layer.weight.grad.is_sparse
         assert layer.weight.grad.to_dense().any(1).tolist() == [False, True, False, True, False]
         assert layer.half().weight.dtype == T.half
-        assert layer.cpu()(indices.cpu()).device.type == "cpu"
+        assert layer.cpu()(indices.cpu()).is_cpu
     placed(kind(5, 2).cuda().weight)
 
 
@@ -754,10 +853,11 @@ def groups():
         assert x.item() == 3
 
 
-@checks("torch.distributed.init_device_mesh", on=_COLLECTIVE)
+@checks("torch.distributed.init_device_mesh", "torch.distributed.DeviceMesh", on=_COLLECTIVE)
 def mesh():
     with process_group():
         assert dist.device_mesh.init_device_mesh("cuda", (1,)).device_type == T.type
+        assert dist.device_mesh.DeviceMesh("cuda", [0]).device_type == T.type
 
 
 @checks("torch.nn.parallel.DistributedDataParallel", on=_COLLECTIVE)
@@ -787,14 +887,40 @@ def comm(name):
         getattr(torch.cuda.comm, name)(torch.ones(1), [0])
 
 
-@checks("torch.nn.DataParallel", "apex.parallel.DistributedDataParallel")
-def old_wrappers():
-    import apex.parallel
+class Scored(nn.BatchNorm1d):
+    def forward(self, x, scale):
+        y = super().forward(x) * scale
+        return {"y": y, "more": (y.square().mean(), None)}
 
-    for kind in (nn.DataParallel, apex.parallel.DistributedDataParallel):
-        with pytest.raises(NotImplementedError, match=r"torch\.nn\.parallel\.DistributedDataParallel"):
-            kind(nn.Linear(1, 1))
-    assert not isinstance(nn.Linear(1, 1), nn.DataParallel)
+
+@checks("torch.nn.DataParallel", "torch.nn.DataParallel.forward", fires=False)
+def data_parallel():
+    x, first, second = torch.randn(6, 2), Scored(2), Scored(2)
+    one = nn.DataParallel(Scored(2), device_ids=[0])
+    assert_close(placed(one(x, scale=2)["y"]), Scored(2)(x, 2)["y"])
+    assert "module.weight" in one.state_dict()
+    two = nn.DataParallel(Scored(2), device_ids=[0, 1]).cuda()
+    result, shares = two(x, scale=2), [first(x[:3], 2), second(x[3:], 2)]
+    assert_close(placed(result["y"]), torch.cat([share["y"] for share in shares]))
+    assert_close(placed(two.module.running_mean), first.running_mean)
+    assert result["more"][0].shape == (2,) and result["more"][1] is None
+    result["more"][0].sum().backward()
+    sum(share["more"][0] for share in shares).backward()
+    assert_close(placed(two.module.weight.grad), first.weight.grad + second.weight.grad)
+
+
+@checks(*each("apex.parallel", "DistributedDataParallel convert_syncbn_model"), on=_COLLECTIVE)
+def apex_ddp():
+    from apex.parallel import DistributedDataParallel, convert_syncbn_model
+
+    with process_group():
+        summed = {"gradient_average": False, "gradient_predivide_factor": 4}
+        for options, gradient in (({}, 1), ({"delay_allreduce": True}, 1), (summed, 0.25)):
+            model = DistributedDataParallel(nn.Linear(2, 1).cuda(), **options)
+            model(torch.ones(2).cuda()).backward()
+            assert placed(model.module.weight.grad).tolist() == [[gradient] * 2]
+        model = DistributedDataParallel(convert_syncbn_model(nn.BatchNorm1d(2)).cuda())
+        assert isinstance(model.module, nn.SyncBatchNorm)
 
 
 # apex. test_apex.py holds the maths to every option.

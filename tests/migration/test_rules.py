@@ -50,7 +50,8 @@ def test_the_docs_page_is_current():
 def test_hpu_has_all_162_rules_under_intels_names_and_statuses(capsys):
     rules = listed(capsys, "--to", "hpu")
     assert len(STATUS) == 162
-    assert {call: rules[call]["status"] for call in STATUS} == STATUS
+    carried = dict.fromkeys(("torch.nn.DataParallel", "apex.parallel.DistributedDataParallel"), "hpu_modified")
+    assert {call: rules[call]["status"] for call in STATUS} == STATUS | carried
     assert all(row["effect"].endswith(".") for row in rules.values())
 
 

@@ -36,7 +36,7 @@ x.to(device)  # matched torch.Tensor.to
  .cuda())  # matched torch.Tensor.cuda
 x.half()  # matched torch.Tensor.half
 if x.is_cuda: pass  # matched torch.Tensor.is_cuda
-if device.type == "cuda": pass  # modified torch.device.type
+if device.type == "cuda": pass  # matched torch.device.type
 Tensor = gpu.FloatTensor  # modified torch.cuda.FloatTensor
 GradScaler()  # modified torch.cuda.amp.GradScaler
 th.autocast("cpu")
@@ -48,7 +48,7 @@ nn.Embedding(2, 2)
 nn.Embedding(2, 2, sparse=True)  # modified torch.nn.Embedding
 F.scaled_dot_product_attention(q, k, v)  # modified torch.nn.functional.scaled_dot_product_attention
 isinstance(model, nn.DataParallel)
-nn.DataParallel(model)  # blocking torch.nn.DataParallel
+nn.DataParallel(model)  # modified torch.nn.DataParallel
 gpu.comm.scatter(x)  # blocking torch.cuda.comm.scatter
 gpu.power_draw()  # blocking torch.cuda.power_draw
 FusedAdam(parameters)  # modified apex.optimizers.FusedAdam
@@ -62,11 +62,11 @@ load("fast", ["fast.cu"])  # blocking torch.utils.cpp_extension.load
 first, count = "cuda:0", 2
 x.to(first)  # matched torch.Tensor.to
 x.to(count)
-if device.type in ("cuda", "xpu"): pass  # modified torch.device.type
+if device.type in ("cuda", "xpu"): pass  # matched torch.device.type
 th.autocast(device_type=device.type)  # matched torch.autocast
 th.GradScaler()  # modified torch.amp.GradScaler
-class Wrapper(nn.DataParallel): pass  # blocking torch.nn.DataParallel
-nn.parallel.data_parallel.DataParallel(model)  # blocking torch.nn.DataParallel
+class Pool(gpu.MemPool): pass  # blocking torch.cuda.MemPool
+nn.parallel.data_parallel.DataParallel(model)  # modified torch.nn.DataParallel
 th.utils.data.dataloader.DataLoader(x, pin_memory=True)  # matched torch.utils.data.DataLoader
 gpu.Stream.synchronize(stream)  # matched torch.cuda.Stream
 kind: gpu.Stream  # matched torch.cuda.Stream
@@ -182,3 +182,68 @@ def test_damaged_sources_never_crash_the_scan(scan):
     result = scan("src")[1]
     assert result["files"] + sum(not item["reason"].startswith("cell") for item in result["skipped"]) == 200
     assert 0 < result["files"] < 200
+
+
+GUARDED = """\
+import contextlib, importlib.util, sys, torch
+try:
+    import triton  # note
+    from flash_attn import flash_attn_func  # note
+except (ImportError, OSError):
+    triton = None
+with contextlib.suppress(ImportError):
+    from apex.contrib import xentropy  # note
+if importlib.util.find_spec("cupy") is not None:
+    import cupy  # note
+if is_xformers_available():
+    import xformers.ops  # note
+def attend(q):
+    return flash_attn_func(q) if triton else q  # note
+try:
+    torch.cuda.power_draw()  # note
+except RuntimeError:
+    pass
+absent = not torch.cuda.is_available()
+if absent or torch.cuda.device_count() == 0:
+    torch.cuda.comm.scatter(x)  # note
+if device.type == "cuda":
+    pass
+else:
+    torch.cuda.clock_rate()  # note
+if torch.version.cuda is not None and args.fast:
+    torch.cuda.nccl.version()  # note
+"""
+UNGUARDED = """\
+import sys, torch
+try:
+    import triton  # blocking
+except ImportError:
+    raise SystemExit("pip install triton")
+try:
+    import cupy  # blocking
+except KeyError:
+    pass
+try:
+    import cudf  # note
+    torch.cuda.power_draw()  # blocking
+except ImportError:
+    import pycuda  # blocking
+cudf.read_csv(path)  # blocking
+if torch.cuda.is_available():
+    import tensorrt  # blocking
+if not torch.cuda.is_available() or args.fast:
+    torch.cuda.power_draw()  # blocking
+fast = not torch.cuda.is_available()
+fast = args.fast
+if fast:
+    torch.cuda.power_draw()  # blocking
+"""
+
+
+@pytest.mark.parametrize(("source", "expected_status"), [(GUARDED, 0), (UNGUARDED, 1)], ids=["guarded", "unguarded"])
+def test_what_the_program_guards_is_a_note(scan, source, expected_status):
+    Path("train.py").write_text(source)
+    status, result = scan("train.py")
+    marked = [(number, line.split("# ")[1]) for number, line in enumerate(source.splitlines(), 1) if "# " in line]
+    assert [row for row in found(result, "line", "verdict") if row[1] in ("note", "blocking")] == marked
+    assert status == expected_status

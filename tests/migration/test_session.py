@@ -62,6 +62,7 @@ def test_leaving_restores_everything_even_after_an_error():
     assert torch.ones(1).half().dtype == torch.float16
     assert (torch.ones(1).device.type, torch.ones(1).dtype) == ("cpu", torch.float32)
     assert not torch.overrides._get_current_function_mode_stack()
+    assert torch.device("cuda") != torch.device("cuda:0") and hash(torch.device("cpu")) == hash(torch.device("cpu"))
     assert not {"apex", "apex.amp", "pynvml"} & set(sys.modules)
 
 
@@ -147,6 +148,16 @@ def test_a_script_may_patch_torch_cuda_itself():
     assert torch.cuda.is_available is not ours
 
 
+def test_a_scaler_behind_a_test_of_the_device_saves_small_gradients():
+    with accel.migrate("cpu"):
+        device = torch.device("cuda")
+        layer, scaler = nn.Linear(8, 8).to(device), torch.amp.GradScaler(enabled=device.type == "cuda")
+        with torch.autocast(layer.weight.device.type):
+            output = layer(torch.ones(4, 8, device=device))
+        scaler.scale(output.float().sum() * 1e-8).backward()
+    assert output.dtype == torch.float16 and layer.weight.grad.count_nonzero() == 64
+
+
 def half_on_gpu(_=None):
     return str(torch.ones(1, device="cuda").half().dtype)
 
@@ -217,6 +228,11 @@ def test_a_replayed_graph_trains_as_eager_steps_do():
         torch.testing.assert_close(run(graphed=True), run(graphed=False))
 
 
+def by_device(x, device):
+    with torch.autocast(x.device.type, enabled=False):
+        return x + torch.ones(1, device=x.device) if x.is_cuda and x.device.type == "cuda" and x.device == device else x
+
+
 @pytest.mark.slow
 def test_compiled_code_is_migrated():
     def function(x):
@@ -232,6 +248,8 @@ def test_compiled_code_is_migrated():
         compiled = torch.compile(function, backend="aot_eager")
         for _ in range(3):
             assert [(y.dtype, y.tolist()) for y in compiled(torch.ones(1, 2))] == [(torch.bfloat16, [[1, 2]])] * 2
+        branch = torch.compile(by_device, backend="aot_eager", fullgraph=True)
+        assert branch(torch.ones(1), torch.device("cuda")).tolist() == [2]
         whole = torch.compile(nn.Linear(2, 2), backend="aot_eager", fullgraph=True)
         whole(torch.ones(2)).sum().backward()
     torch.compiler.reset()
@@ -244,6 +262,7 @@ class CudaModule(accel.Module):
         nn.init.zeros_(self.layer.weight)
 
     def training_step(self, batch):
+        assert self.device.type == "cuda" and batch.device == self.device
         self.seen = batch.cuda().half().dtype
         return (self.layer(batch.cuda()) - torch.ones(1, device="cuda")).square().mean()
 

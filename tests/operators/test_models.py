@@ -49,3 +49,24 @@ def test_distilgpt2():
         *(f"{op} int64 dtype" for op in ("__getitem__", "add", "arange", "eq", "pad", "unsqueeze", "view")),
         *("to bool unlisted", "is_nonzero bool unlisted", "tanh fp32 dtype", "view fp32 dtype", "sum bool dtype"),
     }
+
+
+@pytest.mark.slow
+def test_a_librarys_problems_are_one_line_after_the_users_own():
+    transformers = pytest.importorskip("transformers")
+
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = transformers.GPT2Model(transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2))
+
+        def forward(self, tokens):
+            hidden = self.body(tokens, attention_mask=tokens > 0).last_hidden_state.bfloat16()
+            return torch.nn.functional.glu(hidden.view(-1, 8))
+
+    report = check(Gated(), torch.tensor([[0, 1, 2]]), precision="bf16-mixed")
+    assert [(one.op, one.library) for one in report.problems[:2]] == [("glu", None), ("view", None)]
+    assert {one["library"] for one in report.as_dict()["findings"][2 : len(report.problems)]} == {"transformers"}
+    lines = str(report).splitlines()
+    assert "2 problems in your code" in lines[0] and "F.glu" in lines[1] and len(lines) == 8
+    assert lines[5].startswith("library   transformers: ") and "F.scaled_dot_product_attention (bf16)" in lines[5]
