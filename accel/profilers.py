@@ -1,16 +1,16 @@
 """Where a step's time goes: `Trainer(profiler="simple")` for a table, `"pytorch"` for a trace."""
 
 import os
+import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from accel.checkpoint.atomic import local_path
+from accel.checkpoint import storage
 from accel.errors import MisconfigurationException, missing_attribute
 from accel.notices import notice
 
@@ -21,7 +21,7 @@ class Profiler:
     """The Trainer wraps "data", "forward", "backward" and "optimizer" in `profile`. Your code can add actions."""
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
-        self.dirpath = local_path(dirpath) if dirpath else None
+        self.dirpath = storage.any_path(dirpath) if dirpath else None
         self.filename = filename
         self._trainer: Any = None
         self._stage = ""
@@ -74,14 +74,14 @@ class Profiler:
         """Writes the summary to a file if there is a `filename`, and otherwise shows rank 0's."""
         if self._trainer and (summary := self.summary()):
             if self.filename:
-                self._path(self.filename, ".txt").write_text(summary + "\n", encoding="utf-8")
+                with storage.writing(self._path(self.filename, ".txt"), durable=False) as file:
+                    file.write(f"{summary}\n".encode())
             else:
                 notice(summary)
         self._trainer = None
 
-    def _path(self, name: str, suffix: str) -> Path:
-        folder = Path(self.dirpath or self._trainer.log_dir or self._trainer.default_root_dir)
-        folder.mkdir(parents=True, exist_ok=True)
+    def _path(self, name: str, suffix: str) -> storage.AnyPath:
+        folder = storage.any_path(self.dirpath or self._trainer.log_dir or self._trainer.default_root_dir)
         rank = f"-{self._trainer.global_rank}" if self._trainer.world_size > 1 else ""
         return folder / f"{self._stage}-{name}{rank}{suffix}"
 
@@ -217,7 +217,10 @@ class PyTorchProfiler(Profiler):
         self._report = [profile.key_averages(group_by_input_shape=self._by_shape).table(**options)]
         if self._exports:
             path = self._path(f"{self.filename or 'profile'}-{time.time_ns()}", ".pt.trace.json")
-            profile.export_chrome_trace(str(path))
+            with storage.scratch_folder() as folder, storage.writing(path, durable=False) as file:
+                profile.export_chrome_trace(str(folder / path.name))
+                with open(folder / path.name, "rb") as trace:
+                    shutil.copyfileobj(trace, file)
             self._report.append(f"The trace is in {path}. Open it at ui.perfetto.dev.")
 
 

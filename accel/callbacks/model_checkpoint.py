@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from itertools import chain, count
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -14,8 +14,8 @@ import torch
 from accel.callbacks.base import Checkpoint
 from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_monitor, to_timedelta
 from accel.callbacks.templates import field_names, fill
-from accel.checkpoint.atomic import local_path
-from accel.checkpoint.files import link_checkpoint
+from accel.checkpoint import storage
+from accel.checkpoint.files import is_taken, link_checkpoint, link_or_copy
 from accel.errors import CheckpointError, MisconfigurationException, check_path, on_all_ranks
 from accel.notices import notice, warn
 
@@ -56,8 +56,12 @@ class ModelCheckpoint(Checkpoint):
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
         trainable_only: bool = False,
+        *,
+        background: bool = False,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
-        self.dirpath = os.path.realpath(local_path(dirpath)) if dirpath else None
+        self.dirpath = storage.real(storage.any_path(dirpath, storage_options)) if dirpath else None
+        self.background, self.storage_options = background, storage_options
         if filename:
             check_path(filename)
         self.filename = filename
@@ -101,6 +105,8 @@ class ModelCheckpoint(Checkpoint):
             problem = f"`save_top_k={self.save_top_k}` needs a `monitor`. For the newest, monitor 'step' in mode 'max'."
         elif not all(isinstance(n, int) and n >= 0 for n in (self.every_n_epochs, self._every_n_steps)):
             problem = "`every_n_epochs` and `every_n_train_steps` take a whole number, 0 or more."
+        elif self.storage_options is not None and self.dirpath is None:
+            problem = "`storage_options` go with a `dirpath`. Without one, give them to the Trainer."
         elif bool(self.every_n_epochs) + bool(self._every_n_steps) + (self._interval is not None) > 1:
             problem = (
                 "`every_n_epochs`, `every_n_train_steps` and `train_time_interval` exclude each other. "
@@ -135,7 +141,7 @@ class ModelCheckpoint(Checkpoint):
         self._handled_step = state_dict.get("handled_step", 0)
         self._waits_for_score = state_dict.get("waits_for_validation", False)
         before = state_dict.get("dirpath")
-        if before and self.dirpath and os.path.realpath(before) != os.path.realpath(self.dirpath):
+        if before and self.dirpath and not _is_same(before, self.dirpath):
             self.best_model_path = state_dict.get("best_model_path", "")
             if self.monitor:
                 warn(f"Checkpoints now go to {self.dirpath}. Those in {before} no longer count among the best.")
@@ -145,12 +151,16 @@ class ModelCheckpoint(Checkpoint):
 
     def setup(self, trainer: "Trainer", pl_module: "Module", stage: str) -> None:
         if self.dirpath is None:
-            folder = Path(trainer.default_root_dir)
+            folder = storage.any_path(trainer.default_root_dir)
             if trainer.loggers and trainer.is_global_zero:
                 logger = trainer.loggers[0]
                 version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-                folder = Path(logger.save_dir or folder, str(logger.name), version)
-            self.dirpath = trainer.strategy.broadcast(os.path.abspath(folder / "checkpoints"))
+                folder = storage.any_path(logger.save_dir or folder) / str(logger.name) / version
+            self.dirpath = trainer.strategy.broadcast(storage.absolute(folder / "checkpoints"))
+        if stage == "fit" and self.background and trainer.strategy.state_dict_type == "sharded":
+            warn(
+                "ModelCheckpoint: all ranks write a sharded checkpoint together, so it is not saved in the background."
+            )
 
     def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         self._first_step = self._seen_step = trainer.global_step
@@ -160,6 +170,8 @@ class ModelCheckpoint(Checkpoint):
             self._alarm.start(trainer.global_step)
 
     def on_train_batch_end(self, trainer: "Trainer", pl_module: "Module", *_: Any, **__: Any) -> None:
+        if (writer := trainer.run_state.writer).is_busy:
+            writer.check(trainer.strategy.communicator)
         if self.every_n_epochs or (step := trainer.global_step) == self._seen_step:
             return
         before, self._seen_step = self._seen_step, step
@@ -207,6 +219,7 @@ class ModelCheckpoint(Checkpoint):
             keeps_newest = self.monitor is None and self.every_n_epochs == 1
             if keeps_newest or self.save_last:
                 self._save(trainer, self._metrics(trainer), ranked=keeps_newest)
+        trainer.run_state.wait_for_saves()
 
     def on_exception(self, trainer: "Trainer", pl_module: "Module", exception: BaseException) -> None:
         if not self.save_on_exception or not self._may_save(trainer) or isinstance(exception, CheckpointError):
@@ -218,6 +231,7 @@ class ModelCheckpoint(Checkpoint):
         path = self._free_path(trainer, metrics, self.filename, reusable="")
         self._write(trainer, path)
         self._save(trainer, metrics, ranked=False)
+        trainer.run_state.wait_for_saves()
         notice(f"Saved {path} after a {type(exception).__name__}.")
 
     def format_checkpoint_name(
@@ -258,8 +272,17 @@ class ModelCheckpoint(Checkpoint):
                 raise on_all_ranks(MisconfigurationException(problem))
             warn(problem)
             ranked = False
+        run = trainer.run_state
+        run.wait_for_saves()
+        is_later = (self.background or run.saves_in_background) and trainer.strategy.state_dict_type != "sharded"
+        with run.writer.collecting(is_later):
+            self._record_and_write(trainer, metrics, ranked)
+            run.writer.afterwards(partial(self._tell_loggers, trainer))
+
+    def _record_and_write(self, trainer: "Trainer", metrics: dict[str, Any], ranked: bool) -> None:
+        afterwards = trainer.run_state.writer.afterwards
         # A checkpoint holds this callback's state, which must therefore describe the save before it happens.
-        before = {name: getattr(self, name) for name in (*_RECORD, "_handled_step")}
+        before = {name: getattr(self, name) for name in (*_RECORD, "_handled_step", "_newest_path")}
         try:
             self._handled_step = 0 if self._waits_for_score else trainer.global_step
             if self.save_last:
@@ -271,16 +294,24 @@ class ModelCheckpoint(Checkpoint):
                 path, displaced = self._rank(trainer, metrics)
                 if path:
                     self._write(trainer, path, scored=metrics[_VALIDATED])
+                    afterwards(partial(self._go_back, before))
                     before = {"last_model_path": before["last_model_path"]}
             try:
                 self._save_last(trainer)
+                afterwards(partial(self._go_back, before))
                 before = {}
             finally:
                 if not before or self.save_last != "link":  # A link that did not move still needs its target.
                     self._remove(trainer, displaced)
         finally:
             vars(self).update(before)
-        if trainer.is_global_zero:
+
+    def _go_back(self, before: dict[str, Any], is_written: bool) -> None:
+        if not is_written:
+            vars(self).update(before)
+
+    def _tell_loggers(self, trainer: "Trainer", is_written: bool) -> None:
+        if is_written and trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(self)
 
@@ -327,9 +358,9 @@ class ModelCheckpoint(Checkpoint):
         chosen = {
             path for saver in others for path in (saver.best_model_path, saver.last_model_path, *saver.best_k_models)
         }
-        taken = (lambda path: path in chosen or os.path.lexists(path)) if self._counts_versions else lambda path: False
+        taken = (lambda path: path in chosen or is_taken(path)) if self._counts_versions else lambda path: False
         free = (path for path in paths if path == reusable or not taken(path))
-        return trainer.strategy.broadcast(next(free))
+        return trainer.strategy.communicator.on_rank_zero("naming a checkpoint", free.__next__)
 
     def _write(self, trainer: "Trainer", path: str, scored: bool = False) -> None:
         run = trainer.run_state
@@ -346,10 +377,16 @@ class ModelCheckpoint(Checkpoint):
         trainer.save_checkpoint(filepath, weights_only=self.save_weights_only, **options)
 
     def _remove_checkpoint(self, trainer: "Trainer", filepath: str) -> None:
-        trainer.strategy.remove_checkpoint(filepath)
+        trainer.run_state.writer.later(partial(_warning_of_failure, trainer.strategy.remove_checkpoint, filepath))
 
     def _save_last(self, trainer: "Trainer") -> None:
-        if self.save_last == "link" and self._newest_path not in ("", self.last_model_path):
+        if self.save_last == "link" and storage.is_url(self.last_model_path):
+            warn(f"A store has no links, so {self.last_model_path} is saved in full.")
+        elif self.save_last == "link" and self._newest_path not in ("", self.last_model_path):
+            if (writer := trainer.run_state.writer).is_collecting:
+                if trainer.is_global_zero:
+                    writer.later(partial(link_or_copy, self._newest_path, self.last_model_path))
+                return
             is_linked = trainer.is_global_zero and link_checkpoint(self._newest_path, self.last_model_path)
             if trainer.strategy.broadcast(is_linked):
                 return
@@ -360,10 +397,25 @@ class ModelCheckpoint(Checkpoint):
         if not path or path in (self.best_model_path, *self.best_k_models):
             return
         # Paths can come from a checkpoint, so only this callback's own folder is touched.
-        is_own = Path(os.path.realpath(self.dirpath or "")) in Path(os.path.realpath(path)).parents
-        is_origin = trainer.ckpt_path and os.path.realpath(path) == os.path.realpath(trainer.ckpt_path)
+        is_own = _is_inside(path, self.dirpath or "") and not _is_same(path, self.dirpath or "")
+        is_origin = trainer.ckpt_path and _is_same(path, trainer.ckpt_path)
         if is_own and not is_origin and path != self.last_model_path:
-            try:
-                self._remove_checkpoint(trainer, path)
-            except CheckpointError as error:  # Not worth ending a run for, and only rank 0 knows of it.
-                warn(str(error))
+            _warning_of_failure(self._remove_checkpoint, trainer, path)
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    try:
+        return storage.is_within(storage.real(path), storage.real(folder))
+    except MisconfigurationException:  # A checkpoint may name a store whose library is not installed here.
+        return False
+
+
+def _is_same(one: str, other: str) -> bool:
+    return _is_inside(one, other) and _is_inside(other, one)
+
+
+def _warning_of_failure(remove: Callable[..., None], *args: Any) -> None:
+    try:
+        remove(*args)
+    except CheckpointError as error:  # Not worth ending a run for, and only rank 0 knows of it.
+        warn(str(error))

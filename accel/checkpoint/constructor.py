@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
+from accel.checkpoint.credentials import recordable
 from accel.checkpoint.portable import container_note, decode
 from accel.checkpoint.values import contents, data_size, is_scalar, same, snapshot
 from accel.notices import notice
@@ -77,6 +78,7 @@ class Construction:
                 return "hparam", name
             if self.is_excluded(original):
                 return None
+            value = recordable(name, value)
             if not is_scalar(value):
                 for other, saved in hparams.items():
                     if same(saved, value):

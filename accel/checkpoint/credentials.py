@@ -21,14 +21,16 @@ def without_url_secrets(text: str) -> str:
     return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1", text))
 
 
-def public_options(options: Any) -> Any:
-    """What may be recorded of `storage_options`: switches, numbers, and text such as the endpoint."""
-    if not isinstance(options, Mapping):
-        return None
-    public = {}
+def recordable(name: Any, value: Any) -> Any:
+    """`value`, but of one that is named `storage_options` only switches, numbers, and text such as the endpoint."""
+    return _public(value) if isinstance(value, Mapping) and isinstance(name, str) and name == OPTIONS_KEY else value
+
+
+def _public(options: Mapping[Any, Any]) -> dict[Any, Any]:
+    public: dict[Any, Any] = {}
     for name, value in options.items():
         if isinstance(value, Mapping):
-            public[name] = public_options(value)
+            public[name] = _public(value)
         elif not _is_secret(name, value):
             public[name] = without_url_secrets(value) if isinstance(value, str) else value
     return public

@@ -3,20 +3,22 @@
 import os
 import pickle
 import re
+import shutil
 import time
 import zipfile
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from accel.checkpoint import archive, folders, storage
+from accel.checkpoint import archive, background, folders, storage
 from accel.checkpoint.atomic import remove_abandoned, temporary_beside
 from accel.checkpoint.lightning import harmless_globals
 from accel.checkpoint.portable import decode, encode
-from accel.checkpoint.remote import Remote, StorageError
+from accel.checkpoint.remote import StorageError
 from accel.checkpoint.storage import AnyPath, Location, any_path
 from accel.errors import CheckpointError, MissingCheckpointError
 from accel.notices import notice, warn
@@ -57,10 +59,10 @@ def as_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Location) -> None:
     """Writes all of `checkpoint` or nothing. A file that was at `path` stays whole until the new one is."""
-    write_stored(as_stored(checkpoint), any_path(path))
+    background.submit(partial(_write_stored, path=any_path(path)), as_stored(checkpoint))
 
 
-def write_stored(plain: dict[str, Any], path: AnyPath) -> None:
+def _write_stored(plain: dict[str, Any], path: AnyPath) -> None:
     plain = {TIME_KEY: time.time_ns(), **{key: value for key, value in plain.items() if key != TIME_KEY}}
     try:
         if isinstance(path, Path):
@@ -152,10 +154,7 @@ def remove_checkpoint(path: Location) -> None:
 
 def link_checkpoint(target: str, link: str) -> bool:
     """Points `link` at `target` atomically. False where links are not to be had, as for most users of Windows."""
-    if isinstance(path := any_path(link), Remote):
-        warn(f"A store has no links, so {link} is saved in full.")
-        return False
-    temporary = temporary_beside(path)
+    temporary = temporary_beside(Path(link))
     try:
         temporary.symlink_to(os.path.relpath(target, temporary.parent), target_is_directory=os.path.isdir(target))
         os.replace(temporary, link)
@@ -165,6 +164,12 @@ def link_checkpoint(target: str, link: str) -> bool:
         warn(f"Could not make {link} a link ({error.strerror}), so it is saved in full.")
         return False
     return True
+
+
+def link_or_copy(target: str, link: str) -> None:
+    if not link_checkpoint(target, link):
+        with open(target, "rb") as source, storage.writing(Path(link)) as copy:
+            shutil.copyfileobj(source, copy)
 
 
 def written_ns(path: AnyPath) -> int:

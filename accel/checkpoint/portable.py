@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from accel.checkpoint.archive import PICKLE_PROTOCOL
+from accel.checkpoint.credentials import recordable
 from accel.errors import CheckpointError
 from accel.internals import set_state_dict_metadata, state_dict_metadata
 from accel.notices import warn
@@ -187,7 +188,7 @@ def _encode_dict(value: dict, where: str) -> tuple[Any, Note]:
         plain_key, key_note = encode(key, f"a key of {where}")
         if not isinstance(plain_key, Hashable) or plain_key in plain:
             return _pickled(value, where)
-        plain[plain_key], item_note = encode(item, f"{where}[{plain_key!r}]")
+        plain[plain_key], item_note = encode(recordable(key, item), f"{where}[{plain_key!r}]")
         if key_note:
             note.setdefault("keys", {})[plain_key] = key_note
         if item_note:

@@ -241,6 +241,8 @@ def _retry_seconds() -> float:
 def _may_pass(error: Exception) -> bool:
     if isinstance(error, (*_LASTING, TypeError, ValueError, ImportError, AttributeError)):
         return False
+    if "interpreter shutdown" in str(error):
+        return False
     is_refused = getattr(error, "status", None) in (400, 401, 403) or getattr(error, "errno", None) in _LASTING_CODES
     return not is_refused and not any(word in type(error).__name__ for word in ("Credential", "Auth", "Validation"))
 

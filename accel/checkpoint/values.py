@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from accel.checkpoint.credentials import recordable
 from accel.checkpoint.portable import Unloaded, config_contents
 
 UNKNOWN = "<not loaded>"
@@ -118,6 +119,7 @@ def describe(values: Mapping[Any, Any], parent: str = "") -> dict[str, str]:
     texts = {}
     for key, value in values.items():
         try:
+            value = recordable(key, value)
             if (entries := contents(value)) and len(entries) <= _MOST_KEYS:
                 texts.update(describe(entries, f"{parent}{key}."))
                 continue
@@ -157,7 +159,11 @@ def _text(value: Any) -> str:
     if _is_omegaconf(value):
         return _text(config_contents(value))
     if (entries := contents(value)) is not None:
-        return "{" + ", ".join(sorted(f"{_text(key)}: {_text(item)}" for key, item in entries.items())) + "}"
+        return (
+            "{"
+            + ", ".join(sorted(f"{_text(key)}: {_text(recordable(key, item))}" for key, item in entries.items()))
+            + "}"
+        )
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(map(_text, value))) + "}"
     if isinstance(value, list | tuple):

@@ -2,16 +2,16 @@
 
 import os
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks.base import Callback
-from accel.checkpoint.atomic import numbered, replacing
+from accel.checkpoint.atomic import numbered
 from accel.checkpoint.files import read_checkpoint
+from accel.checkpoint.storage import AnyPath, any_path, is_url, writing
 from accel.config.loading import Config
 from accel.distributed.cluster import detect_cluster
 from accel.distributed.launch import join
-from accel.trainer.finding import last_checkpoint
+from accel.trainer.finding import apply_storage_options, last_checkpoint
 
 if TYPE_CHECKING:
     from accel.trainer.module import Module
@@ -42,6 +42,8 @@ def seed_all_ranks(config: Config) -> None:
 
 def _choose_seed(config: Config) -> None:
     path = last_checkpoint(config.build_trainer()) if config.ckpt_path == "last" else config.ckpt_path
+    if is_url(config.ckpt_path):
+        apply_storage_options(config.build_trainer(), path)
     if path:
         config.seed_everything = read_checkpoint(path).get(_SEED_KEY)
     config.seed()
@@ -52,7 +54,7 @@ class RecordConfig(Callback):
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.path: Path | None = None
+        self.path: str | None = None
 
     def on_save_checkpoint(self, trainer: "Trainer", pl_module: "Module", checkpoint: dict[str, Any]) -> None:
         if self.config.seed_everything is not False:
@@ -65,15 +67,14 @@ class RecordConfig(Callback):
             # "last" means another file each time. A resumed fit ends as one that never stopped, so it needs none.
             resolved = None if trainer.state.fn == "fit" else trainer.ckpt_path
             self.config.ckpt_path = resolved and str(resolved)
-        self.path = _save(Path(trainer.log_dir), self.config.to_yaml(absolute_paths=True).encode())
+        self.path = _save(any_path(trainer.log_dir), self.config.to_yaml(absolute_paths=True).encode())
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 
 
-def _save(folder: Path, content: bytes) -> Path:
+def _save(folder: AnyPath, content: bytes) -> str:
     """Never overwrites: without a logger the folder is the user's own, and may hold the config that was run."""
-    folder.mkdir(parents=True, exist_ok=True)
     path = next(path for path in numbered(folder / "config.yaml") if not path.exists() or path.read_bytes() == content)
-    with replacing(path) as file:
+    with writing(path) as file:
         file.write(content)
-    return path
+    return str(path)

@@ -13,13 +13,14 @@ from accel.checkpoint.frozen import check_frozen
 from accel.checkpoint.loading import with_shards
 from accel.checkpoint.materialize import materialize, note_values
 from accel.checkpoint.piecewise import load_piecewise
+from accel.checkpoint.storage import any_path
 from accel.cli.common import config_from
 from accel.config.loading import Config
 from accel.engine.precision import Precision, parse_precision
 from accel.errors import CheckpointError, MisconfigurationException
 from accel.notices import notice
 from accel.trainer.calls import overrides
-from accel.trainer.finding import locate
+from accel.trainer.finding import apply_storage_options, locate
 from accel.trainer.module import Module
 from accel.trainer.restoring import restore_model
 from accel.trainer.run import call_everywhere, call_setup_hooks
@@ -80,8 +81,9 @@ class Rehearsal:
         return batches
 
     def _find(self, checkpoint: str) -> str:
+        apply_storage_options(self._trainer, checkpoint)
         path = locate(self._trainer, "last" if checkpoint.lower() == "last" else os.path.expanduser(checkpoint))
-        if not os.path.exists(path):
+        if not any_path(path).exists():
             raise MisconfigurationException(
                 f"{path} does not exist. Give a checkpoint's path, or `last` for the newest."
             )

@@ -85,13 +85,15 @@ def _run_stage(config: "Config", args: argparse.Namespace) -> dict[str, Any] | N
 
 
 def _check_files(config: "Config", args: argparse.Namespace) -> None:
+    from accel.checkpoint.storage import any_path
+
     output = getattr(args, "output", None)
     check_path(output or "")
     if config.ckpt_path is not None:
         check_path(config.ckpt_path)
         word = config.ckpt_path.lower()
         config.ckpt_path = word if word == "last" else os.path.expanduser(config.ckpt_path)
-        if word != "last" and not os.path.exists(config.ckpt_path):
+        if word != "last" and isinstance(path := any_path(config.ckpt_path), Path) and not path.exists():
             raise MisconfigurationException(
                 f"ckpt_path: {config.ckpt_path!r} does not exist. Give a checkpoint's path, or `last` for the newest."
             )
@@ -120,13 +122,14 @@ def _save_predictions(predictions: Any, trainer: "Trainer", output: Path | None)
     import torch
 
     from accel.checkpoint.archive import PICKLE_PROTOCOL
-    from accel.checkpoint.atomic import numbered, replacing
+    from accel.checkpoint.atomic import numbered
+    from accel.checkpoint.storage import any_path, writing
 
-    path = output or next(path for path in numbered(Path(trainer.log_dir, "predictions.pt")) if not path.exists())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    names = numbered(any_path(trainer.log_dir) / "predictions.pt")
+    path = output or next(path for path in names if not path.exists())
+    with writing(path) as file:
         torch.save(predictions, file, pickle_protocol=PICKLE_PROTOCOL)
-    return {"predictions": predictions, "output": path}
+    return {"predictions": predictions, "output": str(path)}
 
 
 def _print_results(results: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from accel.callbacks import EarlyStopping
+from accel.checkpoint.storage import any_path, writing
 
 Entry = str | Callable[[Any], Any]
 """What to use instead, or a function that gives the value for an object."""
@@ -37,10 +38,8 @@ def _sampler_arguments(strategy: Any) -> dict[str, int] | None:
 def _to_yaml(saver: Any, filepath: str | os.PathLike[str] | None = None) -> None:
     import yaml
 
-    from accel.checkpoint.atomic import local_path, replacing
-
     scores = {path: score.item() for path, score in saver.best_k_models.items()}
-    with replacing(local_path(filepath or os.path.join(saver.dirpath, "best_k_models.yaml"))) as file:
+    with writing(any_path(filepath or os.path.join(saver.dirpath, "best_k_models.yaml"))) as file:
         file.write(yaml.safe_dump(scores).encode())
 
 
@@ -83,7 +82,9 @@ BY_CLASS: dict[str, dict[str, Entry]] = {
     "ModelCheckpoint": {
         "to_yaml": _method(_to_yaml),
         "check_monitor_top_k": _method(_is_among_the_best),
-        "file_exists": _method(lambda saver, filepath, trainer: trainer.strategy.broadcast(os.path.exists(filepath))),
+        "file_exists": _method(
+            lambda saver, filepath, trainer: trainer.strategy.broadcast(any_path(filepath).exists())
+        ),
     },
     "LearningRateMonitor": _each("last_momentum_values last_weight_decay_values", "`trainer.callback_metrics`"),
     "ModelSummary": {"summarize": "a Callback that prints its own table in `on_fit_start`"},

@@ -3,20 +3,35 @@
 import inspect
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
+from accel.checkpoint import background, storage
 from accel.checkpoint.files import NOTES_KEY, as_stored, read_checkpoint, remove_checkpoint, write_checkpoint
 from accel.checkpoint.portable import decode
 from accel.compat.checkpoints import loads_weights_only
+from accel.compat.class_paths import is_lightnings
 from accel.errors import MisconfigurationException
 
 _METHODS = ("save_checkpoint", "load_checkpoint", "remove_checkpoint")
 
 
-def plug_in(strategy: Any, plugins: Any) -> None:
-    """Takes a Trainer's `plugins`."""
+class AsyncCheckpointIO:
+    """What a config gets for Lightning's class of this name."""
+
+    def __init__(self, checkpoint_io: Any = None) -> None:
+        self.checkpoint_io = checkpoint_io
+
+
+def plug_in(strategy: Any, plugins: Any) -> bool:
+    """Takes a Trainer's `plugins`, and says whether they ask for saves in the background."""
     listed = list(plugins) if isinstance(plugins, Sequence) and not isinstance(plugins, str) else [plugins]
+    kind = type(listed[0])
+    # accel's own writer takes its place. Lightning's lets the old file be deleted before the new one is whole.
+    if kind.__name__ == "AsyncCheckpointIO" and (kind is AsyncCheckpointIO or is_lightnings(kind.__module__)):
+        inner = [each for each in (listed[0].checkpoint_io, *listed[1:]) if each is not None]
+        if inner:
+            plug_in(strategy, inner)
+        return True
     for plugin in listed:
         if not all(callable(getattr(plugin, name, None)) for name in _METHODS):
             raise MisconfigurationException(
@@ -27,16 +42,17 @@ def plug_in(strategy: Any, plugins: Any) -> None:
         raise MisconfigurationException(f"`plugins` has {len(listed)} CheckpointIO objects. Keep one.")
     if strategy.state_dict_type == "sharded":
         raise MisconfigurationException("A CheckpointIO writes one file. Drop it, or pass state_dict_type='full'.")
-    if getattr(listed[0], "checkpoint_io", False) is None:  # A wrapper, such as AsyncCheckpointIO, with nothing in it.
-        listed[0].checkpoint_io = _Files()
+    if getattr(listed[0], "checkpoint_io", False) is None:  # A wrapper with nothing in it.
+        listed[0].checkpoint_io = Files()
     strategy.checkpoint_io = listed[0]
+    return False
 
 
-class _Files:
+class Files:
+    """accel's own files, as a plug-in."""
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
-        if storage_options is not None:
-            raise MisconfigurationException("`storage_options` need a CheckpointIO that reads them.")
-        write_checkpoint(checkpoint, path)
+        write_checkpoint(checkpoint, storage.any_path(path, storage_options))
 
     def load_checkpoint(self, path: str, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return read_checkpoint(path, weights_only=weights_only)
@@ -46,7 +62,10 @@ class _Files:
 
 
 def save(plugin: Any, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
-    plugin.save_checkpoint(as_stored(checkpoint), os.fspath(path), storage_options=storage_options)
+    def write(contents: dict[str, Any]) -> None:
+        plugin.save_checkpoint(contents, os.fspath(path), storage_options=storage_options)
+
+    background.submit(write, as_stored(checkpoint))
 
 
 def load(plugin: Any, path: Any, weights_only: bool | None) -> dict[str, Any]:
@@ -58,7 +77,7 @@ def load(plugin: Any, path: Any, weights_only: bool | None) -> dict[str, Any]:
     return decode(checkpoint, checkpoint.pop(NOTES_KEY, {}), loads_weights_only(weights_only))
 
 
-def newest(roots: Iterable[str]) -> Path | None:
+def newest(roots: Iterable[str]) -> storage.AnyPath | None:
     """The last-written checkpoint. Only the plug-in knows the format, so nothing is passed over as damaged."""
-    paths = [path for root in roots for path in Path(root).rglob("*.ckpt") if path.exists()]
+    paths = [path for root in roots for path in storage.find(storage.any_path(root), ".ckpt")]
     return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)

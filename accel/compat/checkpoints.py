@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from accel.checkpoint.archive import PICKLE_PROTOCOL
+from accel.checkpoint.credentials import recordable
 from accel.checkpoint.portable import Note, Unloaded, encode
 from accel.compat import switch
 from accel.errors import MisconfigurationException
@@ -25,7 +26,8 @@ def encode_keeping_objects(value: Any, where: str = "checkpoint") -> tuple[Any, 
         kept, notes = copy.copy(value), {}
         for key, item in value.items():
             is_accels = where == "checkpoint" and str(key).startswith("accel")
-            kept[key], notes[key] = (encode if is_accels else encode_keeping_objects)(item, f"{where}[{key!r}]")
+            convert = encode if is_accels else encode_keeping_objects
+            kept[key], notes[key] = convert(recordable(key, item), f"{where}[{key!r}]")
     elif type(value) in (list, tuple):
         pairs = [encode_keeping_objects(item, f"{where}[{index}]") for index, item in enumerate(value)]
         kept, notes = type(value)(item for item, _ in pairs), {index: note for index, (_, note) in enumerate(pairs)}

@@ -15,7 +15,6 @@ from accel.notices import notice
 _CLUSTER = "accel finds the cluster from its launcher's variables"
 _NEEDLESS = {f"{name}Environment": _CLUSTER for name in ("Lightning", "MPI", "SLURM", "TorchElastic")} | {
     "TorchCheckpointIO": "accel writes torch's format itself",
-    "AsyncCheckpointIO": "accel writes the same checkpoints itself; training waits for each",
 }
 
 
@@ -25,8 +24,11 @@ def is_lightnings(name: str) -> bool:
 
 def special(parts: list[str]) -> tuple[str, Any] | None:
     """The name to save and the class, for one that only configs use."""
-    if parts[-1] == "ReduceLROnPlateau" and (len(parts) == 1 or is_lightnings(parts[0])):
-        return parts[-1], ReduceLROnPlateau
+    from accel.compat.checkpoint_io import AsyncCheckpointIO, Files
+
+    own = {"ReduceLROnPlateau": ReduceLROnPlateau, "AsyncCheckpointIO": AsyncCheckpointIO, "TorchCheckpointIO": Files}
+    if parts[-1] in own and (len(parts) == 1 or is_lightnings(parts[0])):
+        return parts[-1], own[parts[-1]]
     return None
 
 

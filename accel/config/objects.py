@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from accel.checkpoint.credentials import recordable
 from accel.config.faults import gathering, going_on
 from accel.config.merge import COMMAND_LINE
 from accel.config.names import Reference, describe
@@ -83,7 +84,7 @@ def build(value: Any) -> Any:
     if isinstance(value, Unconverted):
         from omegaconf import OmegaConf
 
-        return OmegaConf.create(write_down(value.value, absolute_paths=False))
+        return OmegaConf.create(write_down(value.value, absolute_paths=False, secrets=True))
     if not isinstance(value, dict | list | tuple | set):
         return str(value) if isinstance(value, PathText) else value
     built = []
@@ -101,9 +102,9 @@ def _with_attributes(value: Any) -> Any:
     return [_with_attributes(item) for item in value] if type(value) is list else value
 
 
-def write_down(value: Any, *, absolute_paths: bool, argument: str = "") -> Any:
-    """`value` as plain data that reads back as the same."""
-    again = functools.partial(write_down, absolute_paths=absolute_paths, argument=argument)
+def write_down(value: Any, *, absolute_paths: bool, argument: str = "", secrets: bool = False) -> Any:
+    """`value` as plain data that reads back as the same, but for the `secrets` in `storage_options`."""
+    again = functools.partial(write_down, absolute_paths=absolute_paths, argument=argument, secrets=secrets)
     if isinstance(value, Call):
         if value.is_implied:
             return again(value.arguments)
@@ -116,7 +117,8 @@ def write_down(value: Any, *, absolute_paths: bool, argument: str = "") -> Any:
     if isinstance(value, Reference | Enum):
         return value.name
     if isinstance(value, dict):
-        return {key: again(item, argument=str(key)) for key, item in value.items()}
+        written = {key: again(item, argument=str(key)) for key, item in value.items()}
+        return written if secrets else {key: recordable(key, item) for key, item in written.items()}
     if isinstance(value, list | tuple | set):
         return [again(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
     if isinstance(value, str | Path | torch.dtype | torch.device):

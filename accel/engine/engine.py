@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from accel import internals
 from accel.accelerators import Accelerator
 from accel.checkpoint.empty import empty_parameters
+from accel.checkpoint.storage import Options, any_path
 from accel.distributed.signals import Signals, catch_signals
 from accel.engine import saving
 from accel.engine.core import EngineCore, over_tensors
@@ -264,9 +265,17 @@ class Engine:
 
     # Checkpoints.
 
-    def save(self, path: Location, state: Mapping[str, Any], filter: saving.Filters | None = None) -> None:
+    def save(
+        self,
+        path: Location,
+        state: Mapping[str, Any],
+        filter: saving.Filters | None = None,
+        *,
+        storage_options: Options = None,
+    ) -> None:
         """Write modules, optimizers, loaders and other values, with the random generators. Call it on every rank."""
         loop = self._launched()
+        any_path(path, storage_options)
         _save_logs(self.loggers, self.is_global_zero)
         loop.end_epoch()
         checkpoint = saving.pack(state, filter or {}, loop.step, self._core.generators, loop.has_unused_gradients)
@@ -279,17 +288,28 @@ class Engine:
         strict: bool = True,
         *,
         weights_only: bool | None = None,
+        storage_options: Options = None,
     ) -> dict[str, Any]:
         """Restore the objects in `state`, and replace its other values. Returns what else the file holds."""
         loop = self._launched()
+        any_path(path, storage_options)
         live = {str(index): parameter for index, parameter in enumerate(loop.step.parameters())}
         checkpoint = self._core.with_shards(self.strategy.load_checkpoint(path, weights_only), path, live)
         if saving.unpack(checkpoint, {} if state is None else state, strict, loop.step, self._core.generators, path):
             loop.note_gradients()
         return {key: value for key, value in checkpoint.items() if not str(key).startswith("accel_")}
 
-    def load_raw(self, path: Location, obj: Any, strict: bool = True, *, weights_only: bool | None = None) -> None:
+    def load_raw(
+        self,
+        path: Location,
+        obj: Any,
+        strict: bool = True,
+        *,
+        weights_only: bool | None = None,
+        storage_options: Options = None,
+    ) -> None:
         """Restore a module or an optimizer from a file that holds just its state dict."""
+        any_path(path, storage_options)
         step, raw = self._launched().step, self.strategy.load_checkpoint(path, weights_only)
         saving.unpack({"raw": raw}, {"raw": obj}, strict, step, self._core.generators, path)
 

@@ -9,6 +9,7 @@ from enum import Enum
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from accel.checkpoint.credentials import recordable
 from accel.checkpoint.portable import config_contents
 from accel.errors import missing_attribute
 from accel.notices import rank_zero_only
@@ -134,9 +135,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, type):
         return value.__name__
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     if isinstance(value, Mapping):
-        return {str(plain(key)): plain(item) for key, item in value.items()}
+        return {str(plain(key)): plain(recordable(key, item)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if hasattr(value, "tolist"):

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from accel.checkpoint.atomic import replacing
+from accel.checkpoint.storage import any_path
 from accel.errors import MisconfigurationException
 from accel.loggers.base import Silent, is_rank_zero, plain, prefixed
 from accel.loggers.folder import FolderLogger, one_folder
+from accel.loggers.mirror import Mirror
 from accel.notices import notice
 
 Row = dict[str, Any]
@@ -32,8 +34,9 @@ class CSVLogger(FolderLogger):
         flush_logs_every_n_steps: int = 100,
         *,
         root_dir: str | os.PathLike[str] | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(one_folder(save_dir, root_dir), name, version)
+        super().__init__(one_folder(save_dir, root_dir), name, version, storage_options)
         if flush_logs_every_n_steps < 1:
             raise MisconfigurationException(f"`flush_logs_every_n_steps` is {flush_logs_every_n_steps}; use 1 or more.")
         self._prefix = prefix
@@ -61,12 +64,22 @@ class CSVLogger(FolderLogger):
         file.log_metrics(prefixed(metrics, self._prefix), step)
         steps_are_due = max(step - self._flushed_step, len(file.pending)) >= self._flush_every
         if steps_are_due or time.monotonic() - self._flushed_time > _FLUSH_SECONDS:
-            self.save()
+            self._flush(file, upload=file.mirror.is_due)
 
     def save(self) -> None:
         if self._file is not None:
-            self._file.save()
-            self._flushed_step, self._flushed_time = self._file.last_step, time.monotonic()
+            self._flush(self._file, upload=True)
+
+    def _flush(self, file: "MetricsFile", upload: bool) -> None:
+        file.save()
+        self._flushed_step, self._flushed_time = file.last_step, time.monotonic()
+        if upload:
+            file.mirror.push()
+
+    def finalize(self, status: str) -> None:
+        self.save()
+        if self._file is not None:
+            self._file.mirror.close()
 
     def resume_state(self) -> dict[str, Any]:
         # A step has several rows, and a checkpoint can fall between them: only a count tells which came before it.
@@ -85,20 +98,26 @@ class CSVLogger(FolderLogger):
 
     def _open(self, rows: int | None, last_step: int) -> None:
         self._claim()
-        self._file = MetricsFile(Path(self.log_dir, "metrics.csv"))
+        if self._file is not None:
+            self._file.mirror.close()
+        self._file = MetricsFile(self.log_dir)
         self._file.rewind(rows, last_step)
 
 
 class MetricsFile:
     """Appends whole rows, and replaces the file atomically when its columns change."""
 
-    def __init__(self, path: Path) -> None:
-        self.metrics_file_path = str(path)
+    def __init__(self, folder: str) -> None:
+        self.metrics_file_path = str(any_path(folder) / "metrics.csv")
+        self.mirror = Mirror(folder, fetch="metrics.csv*")
         self.rows = 0
         self.last_step = -1
         self.pending: list[Row] = []
-        self._path = path.absolute()
         self._columns: list[str] = []
+
+    @property
+    def _path(self) -> Path:
+        return self.mirror.local / "metrics.csv"
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int) -> None:
         row = {_as_text(str(name)): _cell(value) for name, value in metrics.items()}

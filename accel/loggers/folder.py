@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-from accel.checkpoint.atomic import local_path, numbered, replacing
+from accel.checkpoint.atomic import numbered
+from accel.checkpoint.remote import Remote, StorageError
+from accel.checkpoint.storage import AnyPath, Options, any_path, lexists, writing
 from accel.checkpoint.values import without_addresses
 from accel.errors import MisconfigurationException, check_path
 from accel.loggers.base import Logger, agreed, flat, is_rank_zero, plain
@@ -17,15 +19,22 @@ _ID_FILE = ".run_id"
 
 
 class FolderLogger(Logger):
-    def __init__(self, save_dir: str | os.PathLike[str], name: str | None, version: int | str | None) -> None:
-        self._save_dir = str(local_path(save_dir))
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str],
+        name: str | None,
+        version: int | str | None,
+        storage_options: Options = None,
+    ) -> None:
+        self._save_dir = str(any_path(save_dir, storage_options))
+        self.storage_options = storage_options
         self._name = name or ""
         check_path(os.path.join(self._save_dir, self._name, str(version or "")))
         self._version = version
         self._version_is_given = version is not None
         self._run_id: str | None = None
         self._hparams: dict[str, Any] = {}
-        self._hparams_file: Path | None = None  # This logger wrote it, and may add to it.
+        self._hparams_file: str | None = None  # This logger wrote it, and may add to it.
         self._may_change_hparams = False  # Whether it wrote that file in the present run.
 
     @property
@@ -74,37 +83,37 @@ class FolderLogger(Logger):
 
     def _claim(self) -> None:
         """Makes the folder. Of two runs that start together, each gets its own."""
-        if self._run_id is not None and self._folder(self.version).is_dir():
+        if self._run_id is not None and (isinstance(folder := self._folder(self.version), Remote) or folder.is_dir()):
             return
         try:
             while self._version is None:
                 version = self._next_version()
-                try:
-                    self._folder(version).mkdir(parents=True)
-                    self._version = version
-                except FileExistsError:
-                    if not os.path.lexists(self._folder(version)):
-                        raise
+                self._version = version if _make_new(self._folder(version)) else None
             self._folder(self._version).mkdir(parents=True, exist_ok=True)
             self._run_id = self._read_id(self._version)
             if not self._run_id:
                 self._run_id = os.urandom(8).hex()
-                (self._folder(self._version) / _ID_FILE).write_text(self._run_id, "utf-8")
+                with writing(self._folder(self._version) / _ID_FILE, durable=False) as file:
+                    file.write(self._run_id.encode())
         except OSError as error:
             raise MisconfigurationException(
                 f"Cannot write logs to {self.root_dir}: {error}. Choose another `default_root_dir` or `save_dir`."
             ) from error
 
-    def _folder(self, version: int | str) -> Path:
-        return Path(self.root_dir, version if isinstance(version, str) else f"version_{version}")
+    def _folder(self, version: int | str) -> AnyPath:
+        return any_path(self.root_dir) / (version if isinstance(version, str) else f"version_{version}")
 
     def _next_version(self) -> int:
-        names = os.listdir(self.root_dir) if os.path.isdir(self.root_dir) else []
+        names: list[str] = []
+        with suppress(FileNotFoundError, NotADirectoryError):
+            names = [entry.name for entry in any_path(self.root_dir).iterdir()]
         return max((int(match[1]) for name in names if (match := re.fullmatch(r"version_(\d+)", name))), default=-1) + 1
 
     def _read_id(self, version: int | str) -> str | None:
         try:
             return (self._folder(version) / _ID_FILE).read_text("utf-8", "replace")
+        except StorageError:
+            raise
         except OSError:
             return None
 
@@ -114,27 +123,39 @@ class FolderLogger(Logger):
             return
         self._claim()
         self._hparams.update(plain(params) or {})
-        os.makedirs(self.log_dir, exist_ok=True)
-        first, new = Path(self.log_dir, "hparams.yaml"), _comparable(self._hparams)
+        first, new = any_path(self.log_dir) / "hparams.yaml", _comparable(self._hparams)
         for path in numbered(first):
-            if not os.path.lexists(path):
+            if not lexists(path):
                 if path != first:
                     notice(f"{first} holds other hyperparameters, so these are in {path.name}.")
                 break
             old = _read_hparams(path)
             if old is not None and new <= old:
                 return
-            if path == self._hparams_file and (self._may_change_hparams or (old is not None and old <= new)):
+            if str(path) == self._hparams_file and (self._may_change_hparams or (old is not None and old <= new)):
                 break
         text = "{}\n"
         if self._hparams:  # Importing yaml takes as long as many small steps.
             import yaml
 
             text = yaml.safe_dump(self._hparams, allow_unicode=True, sort_keys=False)
-        with replacing(path, "w", durable=False, encoding="utf-8") as file:
-            file.write(text)
-        self._may_change_hparams |= path != self._hparams_file
-        self._hparams_file = path
+        with writing(path, durable=False) as file:
+            file.write(text.encode())
+        self._may_change_hparams |= str(path) != self._hparams_file
+        self._hparams_file = str(path)
+
+
+def _make_new(folder: AnyPath) -> bool:
+    """False if another run was first."""
+    if isinstance(folder, Remote):
+        return (folder / _ID_FILE).create(os.urandom(8).hex().encode())
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        if not lexists(folder):
+            raise
+        return False
+    return True
 
 
 def _comparable(hparams: dict[str, Any]) -> set[str]:
@@ -142,7 +163,7 @@ def _comparable(hparams: dict[str, Any]) -> set[str]:
     return {without_addresses(repr(entry)) for entry in flat(hparams).items()}
 
 
-def _read_hparams(path: Path) -> set[str] | None:
+def _read_hparams(path: AnyPath) -> set[str] | None:
     import yaml
 
     try:

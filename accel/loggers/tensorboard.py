@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
+from accel.checkpoint.storage import any_path
 from accel.errors import check_path
 from accel.loggers.base import Silent, flat, is_rank_zero, prefixed, require, unlogged
 from accel.loggers.folder import FolderLogger, one_folder
+from accel.loggers.mirror import Mirror
 from accel.notices import warn
+
+_EVENTS = "events.out.tfevents.*"
 
 
 class TensorBoardLogger(FolderLogger):
@@ -25,10 +29,11 @@ class TensorBoardLogger(FolderLogger):
         sub_dir: str | os.PathLike[str] | None = None,
         *,
         root_dir: str | os.PathLike[str] | None = None,
+        storage_options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         require("tensorboard", "TensorBoardLogger")
-        super().__init__(one_folder(save_dir, root_dir), name, version)
+        super().__init__(one_folder(save_dir, root_dir), name, version, storage_options)
         self._logs_graph = log_graph
         self._default_hp_metric = default_hp_metric
         self._prefix = prefix
@@ -36,6 +41,7 @@ class TensorBoardLogger(FolderLogger):
         self._sub_dir = sub_dir
         self._options = {key: value for key, value in kwargs.items() if value is not None}  # As a saved config has.
         self._writer: Any = None
+        self._mirror: Mirror | None = None
         self._resumed_step: int | None = None
         self._last_steps: dict[str, int] = {}
 
@@ -54,7 +60,8 @@ class TensorBoardLogger(FolderLogger):
             self._claim()
             # TensorBoard hides the steps from a restart mark on. It ignores a log's first mark, so a new log gets one.
             purge_step = self._resumed_step if self._has_events() else 0
-            self._writer = SummaryWriter(self.log_dir, **{"purge_step": purge_step, **self._options})
+            self._mirror = Mirror(self.log_dir)
+            self._writer = SummaryWriter(str(self._mirror.local), **{"purge_step": purge_step, **self._options})
             self._resumed_step = None
         return self._writer
 
@@ -62,6 +69,8 @@ class TensorBoardLogger(FolderLogger):
         for name, value in unlogged(prefixed(metrics, self._prefix), step, self._last_steps).items():
             write = self.experiment.add_scalars if isinstance(value, dict) else self.experiment.add_scalar
             write(name, value, step)
+        if self._mirror and self._mirror.is_due:
+            self.save()
 
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
         from torch.utils.tensorboard.summary import hparams
@@ -88,11 +97,15 @@ class TensorBoardLogger(FolderLogger):
     def save(self) -> None:
         if self._writer is not None:
             self._writer.flush()
+        if self._mirror:
+            self._mirror.push()
 
     def finalize(self, status: str) -> None:
         if self._writer is not None:
             self._writer.close()
-        self._writer, self._last_steps = None, {}
+        if self._mirror:
+            self._mirror.close()
+        self._writer, self._mirror, self._last_steps = None, None, {}
 
     def resume(self, state: dict[str, Any], step: int) -> None:
         from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
@@ -101,9 +114,10 @@ class TensorBoardLogger(FolderLogger):
         if is_rank_zero() and self._rejoin(state) and self._has_events():
             self._resumed_step = step
             # The step before `step` stays in the log, and its validation may run again.
-            events = EventAccumulator(self.log_dir, size_guidance={SCALARS: 0}).Reload()
+            with closing(Mirror(self.log_dir, fetch=_EVENTS)) as mirror:
+                events = EventAccumulator(str(mirror.local), size_guidance={SCALARS: 0}).Reload()
             for tag in events.Tags()[SCALARS]:
                 self._last_steps[tag] = max((e.step for e in events.Scalars(tag) if e.step < step), default=-1)
 
     def _has_events(self) -> bool:
-        return any(Path(self.log_dir).glob("events.out.tfevents.*"))
+        return any(any_path(self.log_dir).glob(_EVENTS))

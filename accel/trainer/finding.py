@@ -1,10 +1,11 @@
-"""What `ckpt_path="best"` and `ckpt_path="last"` stand for."""
+"""Where a Trainer's files are, and what `ckpt_path="best"` and `ckpt_path="last"` stand for."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accel.checkpoint import storage
 from accel.checkpoint.files import newest_checkpoint
-from accel.errors import MisconfigurationException, check_path
+from accel.errors import MisconfigurationException
 from accel.notices import notice
 
 if TYPE_CHECKING:
@@ -15,7 +16,24 @@ def checkpoint_folders(trainer: "Trainer") -> list[str]:
     return [folder for saver in trainer.checkpoint_callbacks if (folder := getattr(saver, "dirpath", None))]
 
 
-def last_checkpoint(trainer: "Trainer") -> Path | None:
+def apply_storage_options(trainer: "Trainer", *files: Any) -> None:
+    """The Trainer's options serve each of its URLs, except in the folder of a logger or callback that has its own."""
+    parts = (trainer, *trainer.checkpoint_callbacks, *trainer.loggers)
+    if all(vars(part).get("storage_options") is None for part in parts):
+        return
+    owners = [(getattr(saver, "dirpath", None), saver) for saver in trainer.checkpoint_callbacks]
+    owners += [(logger.save_dir, logger) for logger in trainer.loggers]
+    folders = [(storage.real(url), vars(owner).get("storage_options")) for url, owner in owners if storage.is_url(url)]
+    chosen = {url: options for url, options in folders if options is not None}
+    others = (storage.real(url) for url in (trainer.default_root_dir, *dict(folders), *files) if storage.is_url(url))
+    for url in sorted(others, key=len):
+        if not any(storage.is_within(url, folder) for folder in chosen):
+            chosen[url] = trainer.storage_options
+    for url in sorted(chosen, key=len):
+        storage.any_path(url, chosen[url])
+
+
+def last_checkpoint(trainer: "Trainer") -> storage.AnyPath | None:
     """The newest whole checkpoint in the callbacks' own folders, or without any, under the run's root."""
     roots = [trainer.default_root_dir, *(logger.root_dir or logger.save_dir for logger in trainer.loggers)]
     folders = [folder for folder in checkpoint_folders(trainer) or roots if folder]
@@ -35,10 +53,10 @@ def locate(trainer: "Trainer", asked: Any) -> Any:
         )
     if asked != "last":
         if isinstance(asked, str | Path):
-            check_path(asked)
+            storage.any_path(asked)  # It refuses a bad one.
         return asked
     if last := last_checkpoint(trainer):
-        return last
+        return str(last)
     problem = (
         f"ckpt_path='last' found no checkpoint under {(checkpoint_folders(trainer) or [trainer.default_root_dir])[0]}"
     )

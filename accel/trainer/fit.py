@@ -1,12 +1,12 @@
 """The training loop."""
 
 import math
+import os
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from accel.callbacks import Checkpoint, EarlyStopping
@@ -14,7 +14,7 @@ from accel.data.loaders import flatten
 from accel.data.samplers import epoch_set_first
 from accel.data.sources import Round
 from accel.distributed.signals import catch_signals
-from accel.errors import MisconfigurationException
+from accel.errors import CheckpointError, MisconfigurationException
 from accel.notices import notice, warn
 from accel.trainer.accumulators import close
 from accel.trainer.automatic import AutomaticOptimization
@@ -93,6 +93,7 @@ class FitLoop:
                     self._run_epoch()
                 self.resuming.mark_the_end(_END_HOOKS, mid_epoch=False)
             self.metrics.enter_hooks(None)
+            run.wait_for_saves()
             for hook in self.hooks.of_callbacks("on_train_end"):
                 hook()
             self.hooks.call_savers(self.hooks.only("on_train_end", Checkpoint))
@@ -380,7 +381,11 @@ class FitLoop:
             folders = checkpoint_folders(trainer) or [f"{trainer.default_root_dir}/checkpoints"]
             wishes = {getattr(saver, "trainable_only", False) for saver in trainer.checkpoint_callbacks}
             options = {"trainable_only": True} if wishes == {True} else {}  # A subclass may lack the argument.
-            trainer.save_checkpoint(path := Path(folders[0], "interrupted.ckpt"), **options)
+            try:
+                self.run.wait_for_saves()
+            except CheckpointError as error:  # This last save may still work.
+                warn(str(error))
+            trainer.save_checkpoint(path := os.path.join(folders[0], "interrupted.ckpt"), **options)
             notice(
                 f"Stopped by {name} after step {trainer.global_step}. Saved {path}; ckpt_path='last' goes on from it."
             )

@@ -17,7 +17,7 @@ from accel.notices import notice, warn
 from accel.trainer import torchmetrics
 from accel.trainer.calls import call_with_stage, overrides
 from accel.trainer.evaluate import evaluate, predict
-from accel.trainer.finding import locate
+from accel.trainer.finding import apply_storage_options, locate
 from accel.trainer.fit import FitLoop
 from accel.trainer.hook_changes import undo_earlier_fits
 from accel.trainer.module import Module
@@ -51,6 +51,8 @@ def run(state: RunState, ckpt_path: Location, weights_only: bool | None, keep_pr
             state.hooks.call("on_fit_end")
             loop.resuming.finish()
         call_everywhere(state, "teardown")
+        state.wait_for_saves()
+        state.writer.close()
         if finish_writing := getattr(state.strategy.checkpoint_io, "teardown", None):
             finish_writing()
     return result
@@ -68,6 +70,7 @@ def _start_devices(state: RunState, stack: ExitStack) -> None:
 def _open_checkpoint(state: RunState, asked: Location, weights_only: bool | None) -> dict[str, Any] | None:
     trainer, communicator = state.trainer, state.strategy.communicator
     checkpoint = state.loaded_from = None
+    apply_storage_options(trainer, asked)
     if asked is not None and (
         path := communicator.on_rank_zero("finding the checkpoint", partial(locate, trainer, asked))
     ):
@@ -215,6 +218,7 @@ def _ending(state: RunState) -> Iterator[None]:
 
 
 def _report(state: RunState, error: BaseException) -> None:
+    state.writer.close()
     if (datamodule := state.trainer.datamodule) is not None:
         datamodule.on_exception(error)
     for hook in state.hooks.of_callbacks("on_exception"):

@@ -9,6 +9,7 @@ from torch import nn
 from accel import internals
 from accel.callbacks import Callback, Checkpoint
 from accel.callbacks.notebook import in_kernel
+from accel.checkpoint.background import Writer
 from accel.distributed.cluster import detect_cluster
 from accel.engine.core import EngineCore
 from accel.errors import MisconfigurationException, if_lightnings
@@ -51,6 +52,9 @@ class RunState:
         self.outer_trainer: Trainer | None = None
         """Another Trainer, from one of whose hooks this run was started on the same module."""
         self.loaded_from: str | None = None
+        self.writer = Writer()
+        self.saves_in_background = False
+        """Whether an `AsyncCheckpointIO` has asked it of every ModelCheckpoint."""
         self.synchronized_layers: list[nn.Module] = []
         self.is_logging_step = False
         self.epoch_is_whole = True
@@ -142,6 +146,10 @@ class RunState:
         if self.fit and model is not self.module:
             self.fit.resuming.forget_rollback()
         self.module, self.compiler = model, compiler or self.engine.compiler
+
+    def wait_for_saves(self) -> None:
+        """All ranks call this together."""
+        self.writer.check(self.strategy.communicator, wait=True)
 
     def save_logs(self) -> None:
         for logger in self.trainer.loggers if self.strategy.is_global_zero else ():

@@ -39,6 +39,7 @@ def save(
 ) -> None:
     """All ranks call this together."""
     run.hooks.finish_savers()
+    run.wait_for_saves()
     run.save_logs()
     run.strategy.check_weights(run.module)
     checkpoint, loop = main_entries(run, weights_only), run.fit

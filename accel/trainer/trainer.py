@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from accel.accelerators import Accelerator
 from accel.callbacks import Callback
-from accel.checkpoint.atomic import local_path
+from accel.checkpoint import storage
 from accel.checkpoint.context import context
 from accel.checkpoint.empty import empty_parameters
 from accel.engine.core import EngineCore
@@ -25,6 +25,7 @@ from accel.profilers import Profiler, resolve_profiler
 from accel.strategies import Strategy
 from accel.trainer import arguments as check
 from accel.trainer.datamodule import DataModule
+from accel.trainer.finding import apply_storage_options
 from accel.trainer.module import Module
 from accel.trainer.optimizer_config import LRSchedulerConfig
 from accel.trainer.properties import TrainerProperties
@@ -85,6 +86,7 @@ class Trainer(TrainerProperties):
         compile: bool | Literal["step"] = False,
         fused_optimizers: bool = True,
         migrate: bool = False,
+        storage_options: dict[str, Any] | None = None,
         **lacking: Any,
     ) -> None:
         if lacking:
@@ -109,10 +111,11 @@ class Trainer(TrainerProperties):
         )
         self.accelerator, self.strategy = engine.accelerator, engine.strategy
         context.use(self.strategy)
+        saves_in_background = False
         if plugins:
             from accel.compat.checkpoint_io import plug_in
 
-            plug_in(self.strategy, plugins)
+            saves_in_background = plug_in(self.strategy, plugins)
 
         self.max_epochs, self.min_epochs = (
             check.whole("max_epochs", max_epochs, -1),
@@ -146,7 +149,8 @@ class Trainer(TrainerProperties):
         if self.overfit_batches:
             self.limit_train_batches = self.limit_val_batches = self.overfit_batches
 
-        self.default_root_dir = os.path.abspath(local_path(default_root_dir or "."))
+        self.default_root_dir = storage.absolute(storage.any_path(default_root_dir or ".", storage_options))
+        self.storage_options = storage_options
         self.loggers = check.make_loggers(logger, self.default_root_dir, bool(self.fast_dev_run))
         self.enable_autolog_hparams = enable_autolog_hparams
         self.callbacks = check.make_callbacks(
@@ -170,6 +174,8 @@ class Trainer(TrainerProperties):
         self.run_state = RunState(
             self, engine, chosen_profiler, inference_mode, use_distributed_sampler, detect_anomaly, migrate
         )
+        self.run_state.saves_in_background = saves_in_background
+        apply_storage_options(self)
 
     @property
     def ckpt_path(self) -> str | None:
@@ -258,9 +264,10 @@ class Trainer(TrainerProperties):
         *,
         trainable_only: bool = False,
     ) -> None:
-        """Write a checkpoint atomically. Call it on every rank."""
-        if storage_options is not None and self.strategy.checkpoint_io is None:
-            raise MisconfigurationException("`storage_options` go to a CheckpointIO, and `plugins` has none.")
+        """Write a checkpoint atomically, to a path or a URL. Call it on every rank."""
+        apply_storage_options(self, filepath)
+        if self.strategy.checkpoint_io is None:  # A plug-in has its own use for the options.
+            storage.any_path(filepath, storage_options)
         self.run_state.take_connected_module()
         if not self.run_state.has_module:
             raise MisconfigurationException("There is no model to save before fit, validate, test or predict.")

@@ -6,7 +6,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.checkpoint.atomic import local_path, remove_abandoned, temporary_beside
+from accel.checkpoint.atomic import remove_abandoned, temporary_beside
 from accel.checkpoint.materialize import as_bytes
+from accel.checkpoint.remote import Remote, StorageError
+from accel.checkpoint.storage import AnyPath, any_path, read_range, scratch_folder
 from accel.errors import CheckpointError, MisconfigurationException
 
 MODEL, ADAPTER = "model.safetensors", "adapter_model.safetensors"
@@ -59,11 +61,18 @@ class Source:
 
 
 def open_source(source: str | os.PathLike[str], revision: str | None) -> Source:
-    path = local_path(source)
+    try:
+        return _open_source(source, revision)
+    except StorageError as error:
+        raise CheckpointError(f"Could not read the weights in {source}: {error}") from None
+
+
+def _open_source(source: str | os.PathLike[str], revision: str | None) -> Source:
+    path = any_path(source)
     if not path.exists():
         path = _download(source, revision)
     elif revision is not None:
-        raise MisconfigurationException(f"`revision` goes with a Hugging Face name, and {path} is a local path.")
+        raise MisconfigurationException(f"`revision` goes with a Hugging Face name, and {path} is a path.")
     if path.suffix in _TORCH_SUFFIXES:
         raise MisconfigurationException(
             f"{path} is not in the safetensors format. Give a checkpoint to the Trainer as `ckpt_path`, or convert it "
@@ -73,7 +82,7 @@ def open_source(source: str | os.PathLike[str], revision: str | None) -> Source:
     files = _files_in(path) if path.is_dir() else _indexed(path) if path.suffix == ".json" else [path]
     found = Source({}, {}, None)
     for file in files:
-        entries, metadata = _open_file(file)
+        entries, metadata = _open_file(file) if isinstance(file, Path) else _open_remote(file)
         part = found.adapter if file.name == ADAPTER else found.model
         if twice := part.keys() & entries.keys():
             raise CheckpointError(f"{min(twice)} is in {file} and in another file of {source}. Remove the stale one.")
@@ -106,10 +115,10 @@ def _download(source: str | os.PathLike[str], revision: str | None) -> Path:
     return folder
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: AnyPath) -> list[AnyPath]:
     adapter = [folder / ADAPTER] if (folder / ADAPTER).exists() else []
     for pattern in (MODEL, INDEX, "[!.]*.safetensors.index.json", "[!.]*.safetensors"):
-        found = sorted(set(folder.glob(pattern)) - set(adapter))
+        found = sorted({*folder.glob(pattern)} - {*adapter}, key=str)
         if len(found) > 1:
             raise MisconfigurationException(f"{folder} has {found[0].name} and {found[1].name}. Name the one to load.")
         if found:
@@ -119,11 +128,13 @@ def _files_in(folder: Path) -> list[Path]:
     return adapter
 
 
-def _indexed(index: Path) -> list[Path]:
+def _indexed(index: AnyPath) -> list[AnyPath]:
     try:
         names = sorted(set(json.loads(index.read_text("utf-8-sig"))["weight_map"].values()))
         if outside := [name for name in names if Path(name).name != name]:
             raise ValueError(f"{outside[0]} is not in its folder")
+    except StorageError:
+        raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{index} is not an index with a `weight_map` of files: {error!r}.") from None
     return [index.with_name(name) for name in names]
@@ -160,19 +171,63 @@ def _open_file(file: Path) -> tuple[dict[str, Entry], dict[str, str]]:
         return {name: entry(name, opened.get_slice(name)) for name in names}, opened.metadata() or {}
 
 
+def _open_remote(listed: Remote) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The library opens only local files. Here each tensor is one request, and nothing is written to disk."""
+    file = listed.with_name(listed.name)  # Without what the listing remembers of it.
+
+    def entry(name: str, header: dict[str, Any]) -> Entry:
+        def read() -> Tensor:
+            try:
+                data = bytearray(file.read_range(start + begin, end - begin))
+                has_changed = file.stat() != stamp or len(data) != end - begin
+            except OSError as error:
+                raise CheckpointError(f"Could not read {name} from {file}: {error}") from None
+            if has_changed:
+                raise CheckpointError(f"{file} has changed since `accel.weights.load` opened it. Load it again.")
+            flat = (
+                torch.frombuffer(data, dtype=found.dtype) if data else torch.empty(0, dtype=found.dtype, device="cpu")
+            )
+            return flat.reshape(found.shape)
+
+        if header["dtype"] not in DTYPES:
+            raise CheckpointError(f"{name} in {file} is quantized to {header['dtype']}. Use unquantized weights.")
+        found, (begin, end) = Entry(tuple(header["shape"]), DTYPES[header["dtype"]], read), header["data_offsets"]
+        if not 0 <= begin <= end <= stamp.st_size - start or end - begin != found.size:
+            raise ValueError(f"{name} does not fit in it")
+        return found
+
+    try:
+        stamp, (start, headers) = file.stat(), _header(file)
+        metadata = headers.pop("__metadata__", None) or {}
+        return {name: entry(name, header) for name, header in headers.items()}, metadata
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"{file} is missing, truncated or not safetensors ({error}). Copy it again.") from None
+
+
+def _header(file: AnyPath) -> tuple[int, Any]:
+    """Where the tensors begin, and what is said of them."""
+    length = int.from_bytes(read_range(file, 0, 8), "little")
+    if length > 10**8:  # The format's limit.
+        raise ValueError("its header is too large")
+    return 8 + length, json.loads(read_range(file, 8, length))
+
+
 def write_folder(
-    folder: str | os.PathLike[str],
+    location: str | os.PathLike[str],
     kind: str,
     tensors: Mapping[str, Mapping[str, Entry]],
     texts: Mapping[str, str],
 ) -> None:
     """Writes these files, reading the entries in order. Only the files of an earlier save are replaced."""
-    folder = local_path(folder)
-    staging, names = temporary_beside(folder / MODEL), [*tensors, *texts]
+    folder, names, cleanup = any_path(location), [*tensors, *texts], ExitStack()
     metadata = {"format": "pt", KIND_KEY: kind, _FILES_KEY: json.dumps(names)}
     try:
         stale = _earlier_save(folder, kind, texts, names) - set(names)
-        remove_abandoned(folder)
+        if isinstance(folder, Path):
+            remove_abandoned(folder)
+            cleanup.callback(shutil.rmtree, staging := temporary_beside(folder / MODEL), ignore_errors=True)
+        else:
+            staging = cleanup.enter_context(scratch_folder())
         for name in names:
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             _write(staging / name, _encoded(tensors[name], metadata) if name in tensors else [texts[name].encode()])
@@ -182,8 +237,7 @@ def write_folder(
             (folder / name).unlink(missing_ok=True)
         for name in [*(name for name in names if name not in entrances), *entrances]:
             if name in names:
-                (folder / name).parent.mkdir(exist_ok=True)
-                os.replace(staging / name, folder / name)
+                _move(staging / name, folder / name)
         for name in stale:
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
@@ -191,13 +245,21 @@ def write_folder(
             f"Could not write the weights to {folder}: {error}. Check that it is a folder, is writable and has room."
         ) from error
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        cleanup.close()
 
 
-def _earlier_save(folder: Path, kind: str, texts: Mapping[str, str], names: list[str]) -> set[str]:
+def _move(file: Path, target: AnyPath) -> None:
+    if isinstance(target, Remote):
+        target.upload(file)
+    else:
+        target.parent.mkdir(exist_ok=True)
+        os.replace(file, target)
+
+
+def _earlier_save(folder: AnyPath, kind: str, texts: Mapping[str, str], names: list[str]) -> set[str]:
     """The files that an earlier save of this kind wrote. Raises if any other file is in the way."""
     own: set[str] = set()
-    present = {path.relative_to(folder).as_posix() for each in ("*", "*/*") for path in folder.glob(each)}
+    present = {path.name for path in folder.glob("*")} | {f"{x.parent.name}/{x.name}" for x in folder.glob("*/*")}
     for name in present:
         metadata = _metadata(folder / name) if name.endswith(".safetensors") else {}
         listed = json.loads(metadata.get(_FILES_KEY, "[]"))
@@ -213,11 +275,11 @@ def _earlier_save(folder: Path, kind: str, texts: Mapping[str, str], names: list
     return own
 
 
-def _metadata(file: Path) -> dict[str, str]:
+def _metadata(file: AnyPath) -> dict[str, str]:
     try:
-        with open(file, "rb") as opened:
-            length = min(int.from_bytes(opened.read(8), "little"), 10**8)  # The format's limit.
-            return dict(json.loads(opened.read(length))["__metadata__"])
+        return dict(_header(file)[1]["__metadata__"])
+    except StorageError:
+        raise
     except (OSError, ValueError, LookupError, TypeError):
         return {}
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from accel.checkpoint.context import context
 from accel.checkpoint.empty import slots
 from accel.checkpoint.materialize import fill_from, materialize
+from accel.checkpoint.storage import Options, any_path
 from accel.checkpoint.weights import is_sharded, plain_name
 from accel.engine.wrapped_module import unwrapped_module
 from accel.errors import CheckpointError
@@ -50,13 +51,20 @@ class _Match:
 
 
 def load(
-    module: nn.Module, source: str | os.PathLike[str], *, strict: bool = True, revision: str | None = None
+    module: nn.Module,
+    source: str | os.PathLike[str],
+    *,
+    strict: bool = True,
+    revision: str | None = None,
+    storage_options: Options = None,
 ) -> IncompatibleKeys:
     """Fill a module from a safetensors file, a folder of them, or a model on the Hugging Face Hub. All ranks call it.
 
     A rank keeps only its shard of a sharded tensor. Under a sharding strategy, a tensor on the meta device is read
     when the module is placed. `strict=False` allows missing and extra keys, and `revision` is a Hub commit or tag.
+    The file or folder may be at a URL, with fsspec's `storage_options`.
     """
+    any_path(source, storage_options)
     module, found = unwrapped_module(module), open_source(source, revision)
     match = _match(module, found)
     by_tensor = {id(slot.tensor): slot for slot in slots(module)}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from accel.checkpoint.context import context
 from accel.checkpoint.materialize import readers
+from accel.checkpoint.storage import Options, any_path
 from accel.checkpoint.weights import is_sharded, plain_name
 from accel.engine.wrapped_module import unwrapped_module
 from accel.errors import CheckpointError, MisconfigurationException, on_all_ranks
@@ -28,7 +29,12 @@ class _Layout:
 
 
 def save(
-    module: nn.Module, folder: str | os.PathLike[str], trainable_only: bool = False, *, max_shard_size: int = 5 * 10**9
+    module: nn.Module,
+    folder: str | os.PathLike[str],
+    trainable_only: bool = False,
+    *,
+    max_shard_size: int = 5 * 10**9,
+    storage_options: Options = None,
 ) -> list[str]:
     """Write a module's weights as safetensors, in files of about `max_shard_size` bytes. All ranks call it.
 
@@ -37,6 +43,7 @@ def save(
     """
     if not isinstance(max_shard_size, int) or max_shard_size < 1:
         raise MisconfigurationException(f"max_shard_size is a number of bytes, such as 10**9, not {max_shard_size!r}.")
+    any_path(folder, storage_options)
     if not os.fspath(folder) or os.fspath(folder).endswith(".safetensors"):
         raise MisconfigurationException(f"The weights go into a folder, as {MODEL}. {folder!r} does not name one.")
     model = _model_of(unwrapped_module(module))
