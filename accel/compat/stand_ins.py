@@ -21,7 +21,10 @@ Pairs = dict[int, tuple[Any, Any]]
 
 _OWN_HELPERS = ("rank_zero_", "move_data_to_device")
 """These work with either framework, and programs configure Lightning's through its loggers."""
-_UNLISTED: dict[str, dict[str, Any]] = {"callbacks": {"EarlyStoppingReason": EarlyStoppingReason}, "loggers": {"DummyLogger": DummyLogger}}
+_UNLISTED: dict[str, dict[str, Any]] = {
+    "callbacks": {"EarlyStoppingReason": EarlyStoppingReason},
+    "loggers": {"DummyLogger": DummyLogger},
+}
 """Programs compare what a Trainer gives them with these."""
 
 
