@@ -23,16 +23,17 @@ from accel.simulation.pinning import unwatched_allocations
 class _Work(dist.Work):
     """gloo's work, with a last step and a result that is on the device."""
 
-    def __init__(self, work: dist.Work, finish: Callable[[], None], result: Any) -> None:
+    def __init__(self, parts: list[dist.Work], finish: Callable[[], None], result: Any) -> None:
         super().__init__()
-        self._work, self._result = work, result
+        self._parts, self._result = parts, result
         self._finish = cache(finish)
 
     def is_completed(self) -> bool:
-        return self._work.is_completed()
+        return all(part.is_completed() for part in self._parts)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        self._work.wait(timeout)
+        for part in self._parts:
+            part.wait(timeout)
         self._finish()
         return True
 
@@ -82,7 +83,7 @@ class _Group(dist.ProcessGroup):
             )
         return value
 
-    def _run(self, collective: str, *args: Any, opts: Any = None) -> Any:
+    def _run(self, collective: str, *args: Any, opts: Any = None, is_coalesced: bool = False) -> Any:
         args = args if opts is None else (*args, opts)
         options = args[-1]
         averages = getattr(options, "reduceOp", None) == dist.ReduceOp.AVG
@@ -97,7 +98,8 @@ class _Group(dist.ProcessGroup):
             # At the first collective, since set_device may come after init_process_group.
             check_card = _claim_card(self._store, self.rank()) if self._store else None
             self._store = None
-            work = getattr(self._gloo, collective)(*on_host)
+            calls = [(*pair, options) for pair in zip(*on_host[:2], strict=True)] if is_coalesced else [on_host]
+            parts = [getattr(self._gloo, collective)(*call) for call in calls]
 
         def finish() -> None:
             if check_card:
@@ -105,7 +107,7 @@ class _Group(dist.ProcessGroup):
             if averages:
                 tree_map(lambda result: result.div_(self.size()), on_host[0])
 
-        return _Work(work, finish, args[0])
+        return _Work(parts, finish, args[0])
 
     def barrier(self, opts: Any = None) -> Any:
         return self._gloo.barrier()
@@ -128,6 +130,12 @@ _COLLECTIVES = {
 }
 for _name, _collective in _COLLECTIVES.items():
     setattr(_Group, _name, partialmethod(_Group._run, _collective))
+# DTensor's. For one that is missing here, torch calls gloo while it holds the GIL, and that can deadlock: gloo's worker
+# asks for the GIL to free a tensor while it holds the lock of its queue.
+for _name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced"):
+    setattr(_Group, _name, partialmethod(_Group._run, "_allgather_base", is_coalesced=True))
+for _name in ("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"):
+    setattr(_Group, _name, partialmethod(_Group._run, "_reduce_scatter_base", is_coalesced=True))
 
 
 def _claim_card(store: dist.Store, rank: int) -> Callable[[], None] | None:

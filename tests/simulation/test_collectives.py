@@ -68,6 +68,26 @@ def test_collectives_under_the_real_backends_name(device):
             assert mean.tolist() == [2, 3]
 
 
+@simulated(CUDA, HPU)
+def test_dtensors_collectives_follow_the_same_rules_and_do_not_deadlock(device):
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    with joined(device, BACKENDS[device]) as rank:
+        mesh, own = dist.DeviceMesh(device, [0, 1]), torch.tensor([1.0, 2.0], device=device) + 2 * rank
+        for _ in range(300):
+            assert DTensor.from_local(own, mesh, [Shard(0)]).full_tensor().tolist() == [1, 2, 3, 4]
+
+        def scattered(reduction):
+            return DTensor.from_local(own, mesh, [Partial(reduction)]).redistribute(mesh, [Shard(0)]).to_local().item()
+
+        assert scattered("sum") == 4 + 2 * rank
+        if device == "hpu":
+            with pytest.raises(RuntimeError, match="Unsupported ReduceOp"):
+                scattered("avg")
+        else:
+            assert scattered("avg") == 2 + rank
+
+
 @simulated(*PAIRS)
 def test_torchs_ddp_equals_the_cpu(device):
     results = []
