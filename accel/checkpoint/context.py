@@ -11,6 +11,8 @@ class Context:
         self._strategy: weakref.ref[Any] | None = None
         self._is_to_shard = False
         self._open_blocks = 0
+        self.needs_values = True
+        """False in an estimate, where weights are neither fetched nor read."""
 
     def use(self, strategy: Any, has_ended: bool = False) -> None:
         """Name the strategy of the newest Trainer or Engine. Until its run has ended, it places new modules."""

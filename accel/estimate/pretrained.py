@@ -1,38 +1,24 @@
 """Keeps `from_pretrained` and `accel.weights.load` from fetching or reading weights, whose values do not matter."""
 
 import sys
-from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import torch
 
-from accel.checkpoint.empty import slots
+from accel.checkpoint.context import context
 from accel.errors import MisconfigurationException
-from accel.weights import loading
-from accel.weights.files import Entry
 
 _MODULE = "transformers.modeling_utils"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def skip_pretrained_weights() -> None:
-    vars(loading).update(open_source=lambda source, revision: None, _match=_match_everything)
+    context.needs_values = False
     if _MODULE in sys.modules:
         _patch(sys.modules[_MODULE])
     else:  # The import takes seconds, and may stand inside the module's `__init__`.
         sys.meta_path.insert(0, _PatchingFinder())
-
-
-def _match_everything(module: torch.nn.Module, source: None) -> Any:
-    """As if the source had each weight of the module. Buffers that have values keep them."""
-    match = loading._Match()
-    for slot in slots(module):
-        if slot.is_empty or isinstance(slot.tensor, torch.nn.Parameter):
-            shape, dtype = tuple(slot.tensor.shape), slot.tensor.dtype
-            entry = Entry(shape, dtype, partial(torch.zeros, shape, dtype=dtype, device="cpu"))
-            match.entries[id(slot.tensor)] = slot.names[0], entry
-    return match
 
 
 class _PatchingFinder:

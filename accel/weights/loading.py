@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -65,8 +66,8 @@ def load(
     The file or folder may be at a URL, with fsspec's `storage_options`.
     """
     any_path(source, storage_options)
-    module, found = unwrapped_module(module), open_source(source, revision)
-    match = _match(module, found)
+    module = unwrapped_module(module)
+    match = _match(module, open_source(source, revision)) if context.needs_values else _match_with_zeros(module)
     by_tensor = {id(slot.tensor): slot for slot in slots(module)}
     match.faults += [
         f"{name} is computed by a hook" for key, (name, _) in match.entries.items() if key not in by_tensor
@@ -102,6 +103,17 @@ def _match(module: nn.Module, source: Source) -> _Match:
         _match_adapter(match, models[0], source.adapter)
     elif source.adapter:
         match.faults.append("it has a peft adapter, and this is not one peft model (call `get_peft_model` first)")
+    return match
+
+
+def _match_with_zeros(module: nn.Module) -> _Match:
+    """As if a source had each weight of the module. Buffers that have values keep them."""
+    match = _Match()
+    for slot in slots(module):
+        if slot.is_empty or isinstance(slot.tensor, nn.Parameter):
+            shape, dtype = tuple(slot.tensor.shape), slot.tensor.dtype
+            entry = Entry(shape, dtype, partial(torch.zeros, shape, dtype=dtype, device="cpu"))
+            match.entries[id(slot.tensor)] = slot.names[0], entry
     return match
 
 
