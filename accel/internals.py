@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel.errors import MisconfigurationException
 from accel.notices import notice
 
 _optimizer_module = import_module("torch.optim.optimizer")  # `torch.optim` deletes its attribute of that name.
@@ -133,7 +134,7 @@ def custom_backend_name() -> str:
     return "privateuseone" if device is None or device.type in built_in else device.type
 
 
-# Modules that `fully_shard` has been called on. torch has no public way to either of these, and no fall-back.
+# Modules that `fully_shard` has been called on.
 
 
 class Sharding(NamedTuple):
@@ -145,10 +146,26 @@ class Sharding(NamedTuple):
     """Whether it has lists to prefetch, or reshards to fewer ranks after forward."""
 
 
-def sharding_of(layer: Any) -> Sharding:
+@contextmanager
+def _without_a_fall_back() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ValueError) as error:
+        raise MisconfigurationException(
+            f"accel cannot follow the `fully_shard` of torch {torch.__version__} ({error}). Upgrade accel, install "
+            "torch 2.13, or use strategy='ddp'."
+        ) from error
+
+
+def _parameter_groups(layer: Any) -> list[Any]:
     state = layer._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    groups = [group for group in groups if group is not None]
+    return [group for group in groups if group is not None]
+
+
+@_without_a_fall_back()
+def sharding_of(layer: Any) -> Sharding:
+    state, groups = layer._get_fsdp_state(), _parameter_groups(layer)
     partly = any(group._use_post_forward_mesh for group in groups)
     return Sharding(
         list(state._modules),
@@ -158,6 +175,7 @@ def sharding_of(layer: Any) -> Sharding:
     )
 
 
+@_without_a_fall_back()
 def take_sharding_hooks(layer: nn.Module) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Remove the hooks that gather before forward and free after it, to be registered in another order or place."""
 
@@ -166,6 +184,48 @@ def take_sharding_hooks(layer: nn.Module) -> tuple[Callable[..., Any], Callable[
         return hooks.pop(key)
 
     return take(layer._forward_pre_hooks), take(layer._forward_hooks)
+
+
+def gather_targets(layer: Any) -> dict[Tensor, Tensor] | None:
+    """For each shard, the parameter that gathers fill, made without memory. None: only a gather will tell."""
+    targets = {}
+    try:
+        for group in _parameter_groups(layer):
+            group.lazy_init()
+            for each in group.fsdp_params:
+                shard = each._sharded_param_data
+                if type(shard) is not Tensor:  # A subclass may be gathered in a form of its own.
+                    return None
+                dtype, ranks = each.param_dtype or each.orig_dtype, each.mesh_info.shard_mesh_size
+                each.init_all_gather_outputs([shard.numel()], [dtype], ranks, group.device)
+                each.alloc_all_gather_outputs()
+                each.init_unsharded_param()
+                each.free_unsharded_param()
+                targets[each.sharded_param] = each.unsharded_param
+    except (AttributeError, TypeError):
+        return None
+    return targets
+
+
+def replace_precision_policy(layer: Any, old: Any, new: Any) -> bool:
+    """If the layer is gathered by `old`, use `new`, and other parameters to gather into. False if that cannot be."""
+    try:
+        state, groups = layer._get_fsdp_state(), _parameter_groups(layer)
+        if state._mp_policy is not old:
+            return True
+        parameters = [each for group in groups for each in group.fsdp_params]
+        is_known = all({"mp_policy", "all_gather_outputs", "_unsharded_param"} <= vars(p).keys() for p in parameters)
+        if not is_known or not all(group.is_sharded and group.mp_policy is old for group in groups):
+            return False
+    except AttributeError:
+        return False
+    state._mp_policy = new
+    for owner in (*groups, *parameters):
+        owner.mp_policy = new
+    for each in parameters:
+        each.all_gather_outputs = []
+        del each._unsharded_param
+    return True
 
 
 # Data loaders.

@@ -38,7 +38,7 @@ def shard(module: nn.Module, policy: Policy | None, reshard: bool, device: torch
     _check_parameters(module)
     taken = {inner for layer in own for inner in layer.modules()}
     chosen = _select(module, policy, "auto_wrap_policy") if policy else [] if own else _blocks(module)
-    root = Root(module)
+    root = Root(module, options["mp_policy"])
     for block in reversed(chosen):  # Inner ones first.
         if block not in taken and not _shares_weights(block, module):
             fully_shard(block, reshard_after_forward=reshard, **options)
@@ -59,11 +59,17 @@ def shard(module: nn.Module, policy: Policy | None, reshard: bool, device: torch
             root.add(Unit(root, group.layers, type(module).__name__, True, is_root=True))
         else:
             root.add(Unit(root, group.layers, root.names[first], group.reshards))
-    for layer in module.modules() if root.narrow_dtype else ():
-        if isinstance(layer, _NEED_FLOAT32):
-            layer.register_forward_pre_hook(_widen)
-            layer.register_forward_hook(_narrow, always_call=True)
     return root
+
+
+def widen_norms(root: Root) -> None:
+    """torch's kernels for these layers take 16-bit weights neither with float32 inputs nor with float32 statistics."""
+    while root.widening:
+        root.widening.pop().remove()
+    for layer in root.module.modules() if root.narrow_dtype else ():
+        if isinstance(layer, _NEED_FLOAT32):
+            root.widening.append(layer.register_forward_pre_hook(_widen))
+            root.widening.append(layer.register_forward_hook(_narrow, always_call=True))
 
 
 def check_coverage(root: Root, replicas: int) -> None:
@@ -114,7 +120,6 @@ def _fill(module: nn.Module, device: torch.device, offloads: bool) -> None:
 
 
 def _widen(layer: nn.Module, args: Any) -> None:
-    """torch's kernels for these layers take 16-bit weights neither with float32 inputs nor with float32 statistics."""
     for name in ("weight", "bias"):
         if (parameter := getattr(layer, name, None)) is not None:
             vars(layer)[name] = parameter.float()

@@ -31,7 +31,6 @@ from accel.strategies.shards import Weight, holder_of, local, total_norm
 
 _ROOT = "accel_fsdp_root"
 """The key of a sharded module's Root in its `__dict__`. As an attribute it would become a child of the module."""
-_GATHERED_AS = "accel_fsdp_dtype"
 
 
 class FSDPStrategy(DDPStrategy):
@@ -142,13 +141,15 @@ class FSDPStrategy(DDPStrategy):
 
     def setup_module(self, module: nn.Module) -> None:
         if not self.has_sharded(module):  # It stays sharded, for the next run.
-            vars(module).update({_ROOT: self._shard(module), _GATHERED_AS: self._policy.param_dtype})
-        if (dtype := vars(module)[_GATHERED_AS]) not in (None, self._policy.param_dtype):
-            raise MisconfigurationException(
-                f"An earlier run sharded this module to be gathered as {dtype}, which torch cannot change. Use that "
-                "run's precision, or build the module again and load a checkpoint."
-            )
+            vars(module)[_ROOT] = self._shard(module)
         root = vars(module)[_ROOT]
+        if not root.change_policy(self._policy) and root.narrow_dtype:
+            raise MisconfigurationException(
+                f"Another run or Engine gathers this module's weights as {root.narrow_dtype}, which cannot be changed "
+                "now. Use its precision, or build the module again and load a checkpoint."
+            )
+        root.is_in_use = True
+        blocks.widen_norms(root)
         blocks.check_coverage(root, self._group.topology.replicas)
         root.lockstep, root.label = self._lockstep, f"sharded model {len(self._modules) + 1}"
         root.autocast = partial(self.accelerator.autocast, self.root_device)
@@ -172,7 +173,17 @@ class FSDPStrategy(DDPStrategy):
 
     def teardown(self, module: nn.Module) -> None:
         """The shards stay on their devices: the whole model may not fit anywhere."""
+        if module in self._modules:
+            (root := vars(module)[_ROOT]).is_in_use = False
+            if self._requested_policy is None:  # Later calls are outside the run's autocast.
+                root.change_policy(MixedPrecisionPolicy(cast_forward_inputs=False))
+                blocks.widen_norms(root)
         self._hold([other for other in self._modules if other is not module])
+
+    def on_exception(self, error: BaseException) -> None:
+        for root in self._roots():
+            root.is_in_use = False
+        super().on_exception(error)
 
     # The step.
 

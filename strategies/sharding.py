@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.hooks import RemovableHandle
 
+from accel import internals
 from accel.data.batches import map_tensors
 from accel.distributed.lockstep import Lockstep, Schedule
 from accel.errors import MisconfigurationException, on_all_ranks
@@ -22,9 +25,9 @@ class Root(nn.Module):
     The last unit has the weights outside all blocks.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, policy: MixedPrecisionPolicy) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.policy = module, policy
         self.names = {layer: name for name, layer in module.named_modules()}
         self.lockstep: Lockstep
         self.autocast: Callable[[torch.dtype], AbstractContextManager[Any]]
@@ -33,8 +36,11 @@ class Root(nn.Module):
         self.weights: list[Weight] = []
         self.narrow_dtype: torch.dtype | None = None
         """The dtype of the gathered weights, where it is not the shards'."""
+        self.widening: list[RemovableHandle] = []
         self.schedule: Schedule | None = None
         self.in_trainer_step = self.steps_by_hand = self.reduces = False
+        self.is_in_use = False
+        """Whether a run or an Engine has set it up and has not ended."""
         self.is_irregular = False
         """Whether the ranks have run different blocks since the last backward pass."""
         self.request: Callable[[Unit, bool], None] | None = None
@@ -47,6 +53,22 @@ class Root(nn.Module):
         self.weights += unit.weights
         narrowed = (weight.whole.dtype for weight in unit.weights if weight.whole.itemsize < weight.shard.itemsize)
         self.narrow_dtype = next(narrowed, self.narrow_dtype)
+
+    def change_policy(self, policy: MixedPrecisionPolicy) -> bool:
+        """Between runs, for the units that the module has not sharded itself. False if it cannot be."""
+        if policy == self.policy:
+            return True
+        if self.is_in_use:
+            return False
+        self.release()
+        changed = [internals.replace_precision_policy(unit.module, self.policy, policy) for unit in self.units]
+        units, self.units, self.weights, self.narrow_dtype = self.units, [], [], None
+        for unit in units:
+            unit.find_weights()
+            self.add(unit)
+        if all(changed):
+            self.policy = policy
+        return all(changed)
 
     def forward(self, step: Callable[[], Any]) -> Any:
         return step()

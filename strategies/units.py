@@ -44,19 +44,27 @@ class Unit:
                 host.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
             host.register_forward_hook(self._before_reshard)
             host.register_forward_hook(release)
+        self._layers = layers
+        self.find_weights()
+
+    def find_weights(self) -> None:
+        self.module.reshard()
         places = [
             (layer, key, shard)
-            for layer in nn.ModuleList(layers).modules()
+            for layer in nn.ModuleList(self._layers).modules()
             for key, shard in layer.named_parameters(recurse=False)
         ]
-        self.module.unshard()
-        own = {shard: (layer, key) for layer, key, shard in reversed(places) if getattr(layer, key) is not shard}
-        self.weights = [
-            Weight(f"{root.names[layer]}.{key}".lstrip("."), shard, getattr(layer, key))
-            for shard, (layer, key) in reversed(own.items())
-        ]
+        with torch.inference_mode(False):
+            if (wholes := internals.gather_targets(self.module)) is None:  # This takes twice the unit's size.
+                self.module.unshard()
+                wholes = {shard: whole for layer, key, shard in places if (whole := getattr(layer, key)) is not shard}
+                self.module.reshard()
+            own = {shard: (layer, key) for layer, key, shard in reversed(places) if shard in wholes}
+            self.weights = [
+                Weight(f"{self._root.names[layer]}.{key}".lstrip("."), shard, wholes[shard])
+                for shard, (layer, key) in reversed(own.items())
+            ]
         self._first = next(reversed(own.values()), None)
-        self.module.reshard()
 
     @property
     def is_gathered(self) -> bool:

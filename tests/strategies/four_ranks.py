@@ -7,6 +7,7 @@ import warnings
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -129,11 +130,31 @@ def gathers_have_16_bits_and_gradients_stay_sharded(form):
         trainer(form, precision=precision, accumulate_grad_batches=2).fit(model, batches(form))
         assert seen == {dtype, (torch.float32, True)}
         assert_same_weights(model, expected, 1e-3)
+
+
+@scenario("full", "offload", "tensor_2x2")
+def each_run_has_its_own_precision(form):
+    model, alone, inputs, seen = Gentle(form), Gentle(), toys.dataset(4).tensors[0], set()
+    model.net.blocks[0].up.register_forward_pre_hook(lambda layer, _: seen.add(layer.weight.dtype))
+    for precision, dtype in (("32-true", torch.float32), ("bf16-mixed", torch.bfloat16), ("32-true", torch.float32)):
+        alone.load_state_dict(toys.weights(model))
+        seen.clear()
+        trainer(form, precision=precision).fit(model, batches(form, 12))
+        assert seen == {dtype}
+        assert_same_weights(model, plain_fit(alone, loader(12, 12)), 1e-5 if dtype == torch.float32 else 1e-3)
+        alone.load_state_dict(toys.weights(model))
         with torch.no_grad():
-            inputs = toys.dataset(4).tensors[0]
-            assert_close(model(inputs), expected(inputs), rtol=0, atol=0.05)
-    with pytest.raises(MisconfigurationException, match=r"earlier run.*float16"):
-        trainer(form).validate(model, batches(form))
+            assert_close(model(inputs), alone(inputs))
+
+
+@scenario("full")
+def a_torch_with_other_insides_works_or_is_refused(form):
+    with mock.patch("accel.internals.gather_targets", return_value=None):
+        trainer(form).fit(model := Model(), batches(form, 12))
+    same(model, plain_fit(Model(), loader(12, 12)))
+    unknown = mock.patch("accel.internals._parameter_groups", side_effect=AttributeError("moved"))
+    with unknown, pytest.raises(MisconfigurationException, match=r"fully_shard.*moved.*strategy='ddp'"):
+        trainer(form).fit(Model(), batches(form, 12))
 
 
 @scenario("full")

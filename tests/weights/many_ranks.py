@@ -142,10 +142,13 @@ def peak_growth(work):
     return 1024 * (kilobytes("VmHWM") - before)
 
 
-def measure(layers=16, width=2048):
+def measure(blocks=4, layers=4, width=2048):
+    def block():
+        return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+
     def large():
         with engine.init_module(empty_init=True):
-            return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+            return nn.Sequential(*(block() for _ in range(blocks)))
 
     def place(source):
         kept.append(net := large())
@@ -161,7 +164,7 @@ def measure(layers=16, width=2048):
         "place": peak_growth(lambda: place("large")),
         "load": peak_growth(lambda: accel.weights.load(kept[0], "large")),
     }
-    sizes = {"largest": 4 * width**2, "share": 4 * width**2 * layers // RANKS}
+    sizes = {"largest": 4 * width**2, "share": 4 * width**2 * blocks * layers // RANKS}
     Path(f"memory-{engine.global_rank}.json").write_text(json.dumps(peaks | sizes))
 
 

@@ -51,8 +51,7 @@ def test_one_process_exports_the_shards_of_a_module_that_cuts_itself_up(saved, f
 @pytest.mark.parametrize("rank", range(4))
 def test_a_rank_holds_its_share_and_the_largest_tensor(saved, rank):
     found, slack = json.loads((saved / f"memory-{rank}.json").read_text()), 4 * 2**20
-    gather = 2 * found["largest"]  # Each block is one tensor, and a gather goes through a buffer of its own.
     assert found["load"] < found["largest"]
-    assert found["save"] < gather + slack
+    assert found["save"] < 2 * found["largest"] + slack  # gloo gathers through a buffer of its own.
     for work in ("place", "initialise"):
-        assert found["share"] - slack < found[work] < found["share"] + gather + slack
+        assert found["share"] - slack < found[work] < found["share"] + found["largest"] + slack
