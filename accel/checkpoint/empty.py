@@ -119,6 +119,7 @@ def _is_in_from_pretrained() -> bool:
 def empty_parameters() -> Iterator[None]:
     """Parameters made in this block are on the meta device, and what would have been written to them is noted."""
     layers: dict[int, nn.Module] = {}
+    recorder = Recorder()
     construct, thread = vars(nn.Parameter)["__new__"], threading.get_ident()  # Only this thread is recorded.
 
     def construct_empty(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
@@ -129,7 +130,7 @@ def empty_parameters() -> Iterator[None]:
                     "model with `from_config` and fill it with `accel.weights.load`."
                 )
             else:
-                data = data.detach().to("meta")
+                data = recorder.emptied(data)
         return construct(cls, data, requires_grad)
 
     def collect(layer: nn.Module, name: str, member: Any) -> None:
@@ -140,7 +141,7 @@ def empty_parameters() -> Iterator[None]:
         stack.enter_context(torch_module.register_module_module_registration_hook(collect))
         stack.callback(setattr, nn.Parameter, "__new__", construct)
         nn.Parameter.__new__ = staticmethod(construct_empty)  # type: ignore[method-assign]
-        with Recorder(), context.keeping_empty():
+        with recorder, context.keeping_empty():
             yield
     for slot in slots(nn.ModuleList(layers.values())):
         if value := recorded_value(slot.tensor):

@@ -1,8 +1,10 @@
 """Initial values for tensors that were built on the meta device without a record: ask their layers."""
 
+import dis
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
@@ -86,10 +88,23 @@ def _write_in_constructor(kind: type) -> str | None:
         if function.__module__.partition(".")[0] in _KNOWN_PACKAGES:
             continue
         names = set(_names(function.__code__)) - {"reset_parameters"}
-        if found := names & _WRITES or (names & {"data"} if names & {"weight", "bias"} else None):
+        found = names & _WRITES or names & {"data" if names & {"weight", "bias"} else None}
+        found = found or names & {"from_pretrained" if names & {"Embedding", "EmbeddingBag"} else None}
+        if found := found or names & {"Parameter" if _replaces_a_weight(function.__code__) else None}:
             return min(found)
         waiting += [getattr(kind, name, None) or function.__globals__.get(name) for name in sorted(names)]
     return None
+
+
+def _replaces_a_weight(code: CodeType) -> bool:
+    """Whether it assigns to the `weight` or `bias` of another object than its first argument."""
+    for owner, store in pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"):
+        name = (
+            owner.argval[-1] if isinstance(owner.argval, tuple) and owner.argval else owner.argval
+        )  # Two loads in one.
+        if store.opname == "STORE_ATTR" and store.argval in ("weight", "bias") and name not in code.co_varnames[:1]:
+            return True
+    return False
 
 
 def _names(code: CodeType) -> Iterator[str]:

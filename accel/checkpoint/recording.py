@@ -4,15 +4,18 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from accel import internals
+from accel.errors import MisconfigurationException
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty")
@@ -73,7 +76,8 @@ class Value:
     def compute(self) -> Tensor:
         """The whole tensor, on the CPU. Elements that nothing wrote are NaN."""
         storages: dict[History, Any] = {}
-        with torch.no_grad(), _CPU, torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), _CPU, torch.random.fork_rng(devices=[]), ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             for operation in self.operations():
                 operation.run(storages)
             return self.view(storages)
@@ -92,6 +96,7 @@ class Operation:
     random_state: Tensor | None = None
     results: dict[int, Value] = field(default_factory=dict)
     """The new tensors, by their place among those that the function returns."""
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     time: int = field(default_factory=lambda: next(_clock))
 
     def run(self, storages: dict[History, Any]) -> None:
@@ -102,6 +107,7 @@ class Operation:
                 return torch.default_generator
             return item.view(storages) if isinstance(item, Value) else item
 
+        torch.set_default_dtype(self.default_dtype)
         if self.random_state is not None:
             torch.set_rng_state(self.random_state)
         args, kwargs = _mapped(self.arguments, real)
@@ -174,13 +180,18 @@ class Recorder(TorchFunctionMode):
         if name == "__get__" and func.__self__.__name__ == "is_meta" and args[0].is_meta:
             self._record_skipped_initializer()
         if name == "__set__" and len(inputs) == 2 and args[0].is_meta:  # `parameter.data = tensor`
-            return func(args[0], args[1] if args[1].is_meta else self._as_meta(args[1]))
+            return func(args[0], args[1] if args[1].is_meta else self.emptied(args[1]))
         if name in _EXPOSE_MEMORY and not args[0].is_meta:  # Writes from outside torch cannot be followed.
             self._real_histories.pop(args[0].untyped_storage(), None)
         generator = kwargs.get("generator") or torch.default_generator
         state, versions = generator.get_state(), [internals.version(tensor) for tensor in inputs]
         result = func(*args, **kwargs)
         changed = [each for each, before in zip(inputs, versions, strict=True) if internals.version(each) != before]
+        if any(each.is_meta for each in inputs) and any(not each.is_meta for each in changed):
+            raise MisconfigurationException(
+                f"`{name}` writes the values of an empty parameter into a real tensor, such as a buffer, and there are "
+                "none yet. Assign the result as a new tensor, or build this layer outside `init_module`."
+            )
         known = {id(tensor.untyped_storage()) for tensor in inputs}
         outputs = enumerate(_leaves(result, Tensor))
         made = {place: each for place, each in outputs if is_plain(each) and id(each.untyped_storage()) not in known}
@@ -197,9 +208,16 @@ class Recorder(TorchFunctionMode):
         self._record(func, (args, kwargs), state, changed, made)
         return result
 
-    def _as_meta(self, tensor: Tensor) -> Tensor:
-        empty = tensor.to(_META)
-        self._record(torch.clone, ((tensor,), {}), None, [], {0: empty})
+    def emptied(self, tensor: Tensor) -> Tensor:
+        """A meta tensor for a real one's memory. The program may go on writing through either."""
+        tensor, storage = tensor.detach(), tensor.untyped_storage()
+        if (history := self._real_histories.get(storage)) is not None:
+            flat = torch.empty(storage.nbytes() // tensor.itemsize, dtype=tensor.dtype, device=_META)
+            _meta_histories[flat.untyped_storage()] = history
+            return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        # Not copied: `torch.Tensor(rows, columns)` has no record, and takes no memory while nothing touches it.
+        empty = torch.empty_like(tensor, device=_META)
+        record_source(empty, tensor.cpu().clone)
         return empty
 
     def _record(
@@ -216,7 +234,7 @@ class Recorder(TorchFunctionMode):
 
     def _frozen(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
-            return item
+            return item.copy() if isinstance(item, np.ndarray) else item
         histories, storage = self._histories(item), item.untyped_storage()
         if item.is_meta or storage in histories:
             return Value.of(item, histories.setdefault(storage, History()))

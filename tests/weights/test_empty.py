@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -75,6 +76,52 @@ def test_a_write_counts_in_a_later_block_and_stops_the_run_outside_one(write):
     write(layer.weight)
     with pytest.raises(MisconfigurationException, match=r"weight .* outside `init_module`"):
         placed(layer)
+
+
+@pytest.mark.parametrize("make", [torch.zeros, torch.Tensor], ids=["recorded", "unrecorded"])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[None], lambda x: x[1:3]], ids=["whole", "view", "part"])
+def test_a_write_to_the_tensor_that_a_parameter_was_made_from_counts(make, view):
+    def build():
+        layer = nn.ParameterList([view(table := make(4, 4))])
+        table.zero_()[:, ::2] = 1
+        return layer
+
+    assert_same(placed(empty(build)), build())
+
+
+def test_values_are_those_of_the_moment_at_which_they_were_made():
+    def build():
+        layer = nn.ParameterList([torch.tensor(array := np.ones(3, "float32")), shared := torch.zeros(2)])
+        array *= 2
+        nn.init.ones_(layer[1])
+        torch.set_default_dtype(torch.float64)
+        layer.extend([shared * 2, torch.linspace(0, 1, 4) / 3])
+        torch.set_default_dtype(torch.float32)
+        return layer
+
+    assert_same(placed(empty(build)), build())
+    with pytest.raises(MisconfigurationException, match="into a real tensor"):
+        empty(lambda: torch.zeros(2).add_(nn.Linear(2, 2).bias.data))
+
+
+def test_a_table_that_a_constructor_sets_on_the_meta_device_is_not_drawn_anew():
+    class Given(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding.from_pretrained(torch.eye(3))
+
+    class Replaced(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(3, 3)
+            self.table.weight = nn.Parameter(torch.eye(3))
+
+    for kind in (Given, Replaced):
+        with torch.device("meta"):
+            layer = kind()
+        with pytest.raises(MisconfigurationException, match=r"table\.weight .* sets weights as it is built"):
+            placed(layer)
+        assert_same(placed(empty(kind)), kind())
 
 
 def test_converting_is_no_write():
