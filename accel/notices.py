@@ -3,12 +3,23 @@
 import logging
 import os
 import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
-__all__ = ["Change", "encodable", "notice", "printable", "rank_zero_only", "safe_print", "set_rank", "warn"]
+__all__ = [
+    "Change",
+    "close_all",
+    "encodable",
+    "notice",
+    "printable",
+    "rank_zero_only",
+    "safe_print",
+    "set_rank",
+    "warn",
+]
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,21 @@ def safe_print(*args: Any, **kwargs: Any) -> None:
 
 def warn(message: str) -> None:
     rank_zero_warn(encodable(message, sys.stderr), stacklevel=5)
+
+
+def close_all(owners: Iterable[Any], close: Callable[[Any], None], first_error: BaseException | None) -> None:
+    """Raises an error in closing only if there was none before it, and only after the others have closed."""
+    raised = first_error
+    for owner in owners:
+        try:
+            close(owner)
+        except Exception as error:
+            if raised is None:
+                raised = error
+            else:
+                notice(f"Closing {type(owner).__name__} failed too: {type(error).__name__}: {error}")
+    if raised is not None and raised is not first_error:
+        raise raised
 
 
 # A first guess, for code that runs before a Trainer has read the cluster.

@@ -26,7 +26,7 @@ from accel.engine.own_loop import OwnLoop
 from accel.engine.plan import Plan
 from accel.engine.wrapped_module import WrappedModule, unwrapped_module
 from accel.errors import MisconfigurationException, missing_attribute
-from accel.notices import safe_print
+from accel.notices import close_all, safe_print
 from accel.randomness import seed_everything
 from accel.strategies import Strategy
 
@@ -129,17 +129,18 @@ class Engine:
         raise NotImplementedError(f"{type(self).__name__} does not define `run`. Call `launch`, then write the loop.")
 
     def _run_launched(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        loop = self._start()
+        loop, first_error = self._start(), None
         try:
             return function(*args, **kwargs)
         except BaseException as error:
+            first_error = error
             explain_out_of_memory(error, self.strategy, self.plan.precision, loop.updates)
             self.strategy.on_exception(error)
             raise
         finally:
             self._cleanup.close()
             self._signals = None
-            _save_logs(self.loggers, self.is_global_zero)
+            _save_logs(self.loggers, self.is_global_zero, first_error)
 
     def _start(self) -> OwnLoop:
         if self._loop is None:
@@ -395,6 +396,5 @@ def _listed(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
 
 
-def _save_logs(loggers: list[Any], is_global_zero: bool) -> None:
-    for logger in loggers if is_global_zero else ():
-        logger.save()
+def _save_logs(loggers: list[Any], is_global_zero: bool, first_error: BaseException | None = None) -> None:
+    close_all(loggers if is_global_zero else (), lambda logger: logger.save(), first_error)

@@ -71,6 +71,10 @@ class Logger(ABC):
         """Called when a run ends, with "success" or "failed". The logger may be used again afterwards."""
         self.save()
 
+    def finalize_stopped(self) -> None:
+        """Called in place of `finalize` when a signal or Ctrl-C has stopped the run."""
+        self.finalize("failed")
+
     def resume_state(self) -> dict[str, Any]:
         """Plain values that identify this log. They are saved in each checkpoint."""
         return {}
@@ -147,12 +151,13 @@ def plain(value: Any) -> Any:
 
 def flat(params: Any, parent: str = "") -> dict[str, Any]:
     """Nested hyperparameters under names such as `optimizer/lr`."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in (plain(params) or {}).items():
-        if isinstance(value, dict) and value:
-            result.update(flat(value, f"{parent}{key}/"))
-        else:
-            result[f"{parent}{key}"] = value
+        entries = flat(value, f"{parent}{key}/") if isinstance(value, dict) and value else {f"{parent}{key}": value}
+        for name, item in entries.items():
+            while name in result:  # As with `{"a": {"b": 1}, "a/b": 2}`.
+                name += "_"
+            result[name] = item
     return result
 
 

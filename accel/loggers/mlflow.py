@@ -1,24 +1,35 @@
 """Logs to MLflow."""
 
+import atexit
 import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
 from accel.checkpoint.atomic import local_path
-from accel.loggers.base import Logger, Silent, agreed, flat, is_rank_zero, prefixed, require, unlogged
+from accel.loggers.base import Logger, Silent, agreed, flat, is_rank_zero, plain, prefixed, require
+from accel.loggers.csv_logs import CSVLogger
+from accel.loggers.mlflow_run import Run, is_refusal, with_keys
+from accel.loggers.sender import Row, Sender
 from accel.loggers.uploads import Uploads
-from accel.notices import notice, warn
+from accel.notices import notice
 
-_LONGEST_NAME = 250
 _LONGEST_VALUE = 6000
+_STATUSES = {"success": "FINISHED", "finished": "FINISHED", "stopped": "KILLED"}
+_NOT_ALLOWED = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
+END_PATIENCE = 10.0
+STOP_SECONDS = 3.0
 
 
 class MLFlowLogger(Logger):
-    """Logs to one MLflow run: at `tracking_uri`, else at MLFLOW_TRACKING_URI, else in the folder `save_dir`."""
+    """Logs to one MLflow run: at `tracking_uri`, else at MLFLOW_TRACKING_URI, else in the folder `save_dir`.
+
+    A server is written to from the background. With `synchronous=True` each call waits for it, except in an outage.
+    """
 
     def __init__(
         self,
@@ -34,141 +45,187 @@ class MLFlowLogger(Logger):
         synchronous: bool | None = None,
     ) -> None:
         require("mlflow", "MLFlowLogger")
-        self._experiment_name = experiment_name
-        self._run_name = run_name
-        self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or local_path(save_dir).absolute().as_uri()
-        self._tags = tags
+        uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or local_path(save_dir).absolute().as_uri()
+        texts = {name: str(value)[:_LONGEST_VALUE] for name, value in (plain(tags) or {}).items()}
+        self._run = Run(str(uri), experiment_name, run_name, with_keys(texts, {}), artifact_location, run_id)
+        self._unsent_dir = f"{os.path.abspath(os.path.expanduser(save_dir or 'mlruns'))}-unsent"
         self._prefix = prefix
-        self._artifact_location = artifact_location
-        self._run_id = run_id
         self._id_is_given = run_id is not None
         self._synchronous = synchronous
-        self._uploads = Uploads(log_model, self._upload)
-        self._client: Any = None
-        self._experiment_id: str | None = None
-        self._last_steps: dict[str, int] = {}
+        self._sender = Sender("Logging to MLflow", is_refusal)
+        self._uploads = Uploads(log_model, self._upload, "MLflow", None if self._run.is_local else is_refusal)
+        self._keys: dict[str, dict[str, str]] = {"metrics": {}, "params": {}}
+        self._params: dict[str, str] = {}
+        self._labels: tuple[str, str] | None = None  # `name` and `version`, which a checkpoint's folder is named by.
+        self._is_used = self._has_news = False
 
     @property
     def experiment(self) -> Any:
-        """The `MlflowClient`, with this logger's run made."""
+        """The `MlflowClient`, with this logger's run made unless the server is down. Its calls wait for the server."""
         if not is_rank_zero():
             return Silent()
-        client = self._connect()
-        if self._experiment_id is None:
-            info = (client.get_run(self._run_id) if self._run_id else self._create_run(client)).info
-            self._experiment_id, self._run_id = info.experiment_id, info.run_id
-        return client
+        self._open()
+        return self._run.client
 
     @property
     def run_id(self) -> str | None:
-        _ = self.experiment
-        return self._run_id
+        """None while a server that is down has not made the run."""
+        self._open()
+        return self._run.run_id
 
     @property
     def experiment_id(self) -> str | None:
-        _ = self.experiment
-        return self._experiment_id
+        self._open()
+        return self._run.experiment_id
 
     @property
     def name(self) -> str | None:
-        return self.experiment_id
+        """The experiment's id, or its name if the server was down when the run began."""
+        self._open()
+        return self._labels[0] if self._labels else None
 
     @property
     def version(self) -> str | None:
-        return self.run_id
+        """The run's id, or its tag `accel.token` if the server was down when the run began."""
+        self._open()
+        return self._labels[1] if self._labels else self._run.run_id
 
     @property
     def save_dir(self) -> str | None:
         from urllib.request import url2pathname
 
-        return url2pathname(urlparse(self._uri).path) if self._uri.startswith("file:") else None
+        return url2pathname(urlparse(self._run.uri).path) if self._run.uri.startswith("file:") else None
 
     def log_hyperparams(self, params: Any) -> None:
-        from mlflow.entities import Param
-
-        if not is_rank_zero():
-            return
-        logged = self.experiment.get_run(self.run_id).data.params
-        values = {_key(name): str(value)[:_LONGEST_VALUE] for name, value in flat(params).items()}
-        if changed := [name for name, value in values.items() if logged.get(name, value) != value]:
-            warn(f"MLflow cannot change a run's parameters, so it keeps the first values of {', '.join(changed)}.")
-        fresh = [Param(name, value) for name, value in values.items() if name not in logged]
-        self.experiment.log_batch(self.run_id, params=fresh, synchronous=self._synchronous)
+        if is_rank_zero():
+            texts = {name: str(value)[:_LONGEST_VALUE] for name, value in flat(params).items()}
+            self._params = {**texts, **self._params}
+            self._send(partial(self._run.log_params, with_keys(texts, self._keys["params"])))
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        from mlflow.entities import Metric
-
-        named = {_key(name): value for name, value in prefixed(metrics, self._prefix).items()}
-        now = time.time_ns() // 1_000_000
-        fresh = [Metric(name, float(v), now, step or 0) for name, v in unlogged(named, step, self._last_steps).items()]
-        self.experiment.log_batch(self.run_id, metrics=fresh, synchronous=self._synchronous)
+        if is_rank_zero():
+            numbers = {str(name): float(value) for name, value in prefixed(metrics, self._prefix).items()}
+            row = Row(with_keys(numbers, self._keys["metrics"]), int(step or 0), time.time_ns() // 1_000_000)
+            self._send(self._run.log_rows, row)
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
         self._uploads.after_save(checkpoint_callback)
 
     def finalize(self, status: str = "success") -> None:
-        self._last_steps = {}
-        if self._experiment_id is not None and is_rank_zero():
-            self._uploads.flush()
-            self.experiment.set_terminated(self.run_id, "FINISHED" if status in ("success", "finished") else "FAILED")
+        if not self._is_used or not is_rank_zero():
+            return
+        is_stopped = status == "stopped"
+        try:
+            if not is_stopped or self._run.is_local:  # A scheduler that has sent a signal does not wait for uploads.
+                self._uploads.finish(self._server_answers)
+        finally:
+            self._send(partial(self._run.end, _STATUSES.get(status, "FAILED")))
+            self._finish(STOP_SECONDS if is_stopped else float("inf"))
+
+    def finalize_stopped(self) -> None:
+        self.finalize("stopped")
 
     def resume_state(self) -> dict[str, Any]:
-        return {"experiment_name": self._experiment_name, "run_id": self._run_id}
+        return {
+            "experiment_name": self._run.experiment_name,
+            "run_id": self._run.run_id,
+            "token": self._run.token,
+            "labels": self._labels,
+            "keys": {kind: dict(keys) for kind, keys in self._keys.items()},
+            "unsent": [tuple(row) for row in self._sender.rows()],  # A resumed run does not log these steps again.
+        }
 
     def resume(self, state: dict[str, Any], step: int) -> None:
-        from mlflow.exceptions import MlflowException
-
         if not is_rank_zero():
             return
-        client = self._connect()
-        if state.get("run_id") and state.get("experiment_name") == self._experiment_name and not self._id_is_given:
-            try:
-                is_there = client.get_run(state["run_id"]).info.lifecycle_stage == "active"
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-                is_there = False
-            if is_there:
-                self._run_id, self._experiment_id = state["run_id"], None
-            else:
-                notice(f"MLflow no longer has the checkpoint's run {state['run_id']}, so a new one starts.")
-        if self._run_id:  # MLflow cannot drop steps, so those that it has are not sent again.
-            for name in client.get_run(self._run_id).data.metrics:
-                self._last_steps[name] = max(metric.step for metric in client.get_metric_history(self._run_id, name))
-            client.update_run(self._run_id, status="RUNNING")
+        run = self._run
+        goes_on = state.get("experiment_name") == run.experiment_name and bool(state.get("run_id") or "token" in state)
+        if self._id_is_given:
+            goes_on = state.get("run_id") == run.run_id
+        elif goes_on:
+            token = state["token"] if re.fullmatch(r"[0-9a-f]+", state.get("token", "")) else run.token
+            run = replace(run, run_id=state["run_id"], token=token, may_be_gone=True, experiment_id=None, last_steps={})
+            self._run, self._labels = run, None
+        if not goes_on and run.run_id is None:
+            return
+        self._open()
+        self._send(run.rejoin)
+        if goes_on:
+            if state.get("labels") and state["run_id"] in (None, run.run_id):
+                self._labels = tuple(state["labels"])
+            for kind, keys in state.get("keys", {}).items():
+                self._keys[kind] = dict(keys)
+            for row in state.get("unsent", ()):
+                self._send(run.log_rows, Row(*row))
 
     def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
-        self._experiment_id, self._run_id = agreed(broadcast, lambda: (self.experiment_id, self.run_id))
+        ids = agreed(broadcast, lambda: (self.experiment_id, self.run_id, self._labels))
+        if not is_rank_zero():
+            self._run.experiment_id, self._run.run_id, self._labels = ids
 
-    def _connect(self) -> Any:
-        if self._client is None:
-            from mlflow import MlflowClient
-
-            if self._uri.startswith("file:") and "MLFLOW_ALLOW_FILE_STORE" not in os.environ:
-                os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
-                notice(
-                    f"MLflow logs to the folder {self.save_dir}. `mlflow ui` needs MLFLOW_ALLOW_FILE_STORE=true too."
-                )
-            self._client = MlflowClient(self._uri)
-        return self._client
-
-    def _create_run(self, client: Any) -> Any:
+    def _open(self) -> None:
+        """Asks for the run, once. A server that answers with a refusal stops the run here, before any work is done."""
+        if self._labels or not is_rank_zero():
+            return
         from mlflow.tracking.context.registry import resolve_tags
 
-        found = client.get_experiment_by_name(self._experiment_name)
-        number = (
-            found.experiment_id if found else client.create_experiment(self._experiment_name, self._artifact_location)
-        )
-        return client.create_run(number, tags=resolve_tags(self._tags), run_name=self._run_name)
+        run, refusals = self._run, []
+        run.tags = resolve_tags(run.tags)  # Its imports are slow, and must not count as the server's time.
+
+        def open_run() -> None:
+            try:
+                run.open()
+            except Exception as error:
+                if not is_refusal(error) and getattr(error, "error_code", None) not in _NOT_ALLOWED:
+                    raise
+                refusals.append(error)
+
+        self._send(run.open if run.is_local else open_run)
+        self._sender.wait()
+        if refusals:
+            self._is_used = False
+            raise refusals[0]
+        self._labels = run.experiment_id or re.sub(r"\W", "_", run.experiment_name)[:60], run.run_id or run.token
+
+    def _send(self, call: Callable[..., object], row: Row | None = None) -> None:
+        self._is_used = True
+        if self._run.is_local:
+            self._allow_folder()
+            call(*([[row]] if row else []))
+            return
+        if not self._has_news:
+            self._has_news = True
+            atexit.register(self._finish)  # A loop of the user's own may never call `finalize`.
+        self._sender.put(call, row)
+        if self._synchronous:
+            self._sender.wait()
+
+    def _server_answers(self) -> bool:
+        self._send(self._run.open)
+        return self._sender.wait()
+
+    def _finish(self, limit: float = float("inf")) -> None:
+        """Waits for what is queued. What cannot be sent goes on the disk, since the process may end next."""
+        atexit.unregister(self._finish)
+        self._has_news = False
+        if self._sender.finish(END_PATIENCE, limit):
+            return
+        where = ""
+        if rows := self._sender.rows():
+            copy = CSVLogger(self._unsent_dir, name="", flush_logs_every_n_steps=2**62)
+            copy.log_hyperparams(self._params)
+            for row in rows:
+                copy.log_metrics(row.metrics, row.step)
+            copy.save()
+            where = f" and {len(rows):,} rows, which are in {copy.log_dir}"
+        notice(f"MLflow still lacks the run's end{where}. Sending goes on until this process ends.")
+
+    def _allow_folder(self) -> None:
+        if self._run.uri.startswith("file:") and "MLFLOW_ALLOW_FILE_STORE" not in os.environ:
+            os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+            notice(f"MLflow logs to the folder {self.save_dir}. `mlflow ui` needs MLFLOW_ALLOW_FILE_STORE=true too.")
 
     def _upload(self, path: str, is_best: bool) -> None:
-        self.experiment.log_artifact(self.run_id, path, Path(path).stem)
-
-
-def _key(name: str) -> str:
-    """MLflow takes few characters in a name, and its folder store makes a path of it."""
-    parts = re.sub(r"[^\w.\- /]", "_", name).split("/")
-    key = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)[:_LONGEST_NAME]
-    if key != name:
-        warn(f"MLflow does not take the name {name!r}, so it is logged as {key!r}.")
-    return key
+        if self._run.is_local:
+            self._open()
+        self._run.upload(path)

@@ -1,33 +1,101 @@
 """`log_model`, for the loggers that keep checkpoints on a server."""
 
 import os
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from accel.checkpoint import storage
+from accel.checkpoint.atomic import temporary_beside
+from accel.checkpoint.files import written_ns
+from accel.checkpoint.storage import AnyPath
 from accel.errors import MisconfigurationException
+from accel.loggers.sender import PATIENCE, Sender
+from accel.notices import notice
+
+_MOST_HELD = 4
 
 
 class Uploads:
-    """Uploads each checkpoint as it is saved ("all"), those still kept when a run ends (True), or none (False)."""
+    """Uploads each checkpoint as it is saved ("all"), those still kept when a run ends (True), or none (False).
 
-    def __init__(self, log_model: bool | str, upload: Callable[[str, bool], None]) -> None:
+    With `is_refusal`, which is as for `Sender`, it does so in the background.
+    """
+
+    def __init__(
+        self,
+        log_model: bool | str,
+        upload: Callable[[str, bool], None],
+        server: str,
+        is_refusal: Callable[[Exception], bool] | None,
+    ) -> None:
         if log_model not in (True, False, "all"):
             raise MisconfigurationException(f"`log_model` is {log_model!r}; use True, False or 'all'.")
         self._log_model = log_model
         self._upload = upload
+        self._server = server
+        self._sender = Sender(f"Uploading to {server}", is_refusal, slow_jobs=True) if is_refusal else None
         self._callbacks: list[Any] = []
-        self._uploaded: dict[str, int] = {}
+        self._queued: dict[str, int] = {}
 
     def after_save(self, callback: Any) -> None:
         if self._log_model and callback not in self._callbacks:
             self._callbacks.append(callback)
         if self._log_model == "all" or (self._log_model and callback.save_top_k == -1):
-            self.flush()
+            self._queue_new()
 
-    def flush(self) -> None:
+    def finish(self, keep_waiting: Callable[[], bool]) -> None:
+        """A large file can take any time, so only `keep_waiting` can tell a slow upload from an outage."""
+        self._queue_new()
+        while self._sender is not None and not self._sender.finish(PATIENCE):
+            if self._sender.error or not keep_waiting():
+                notice(f"{self._server} still lacks {len(self._sender)} of the run's checkpoints.")
+                return
+
+    def _queue_new(self) -> None:
         for callback in self._callbacks:
-            paths = {callback.last_model_path, callback.best_model_path, *callback.best_k_models}
-            for written, path in sorted((os.stat(path).st_mtime_ns, path) for path in paths if os.path.exists(path)):
-                if self._uploaded.get(path) != written:
-                    self._upload(path, path == callback.best_model_path)
-                    self._uploaded[path] = written
+            names = filter(None, {callback.last_model_path, callback.best_model_path, *callback.best_k_models})
+            paths = {name: path for name in names if (path := storage.any_path(name)).exists()}
+            for written, name in sorted((written_ns(path), name) for name, path in paths.items()):
+                if self._queued.get(name) != written:
+                    self._queue(paths[name], name == callback.best_model_path)
+                    self._queued[name] = written
+
+    def _queue(self, path: AnyPath, is_best: bool) -> None:
+        if self._sender is None:
+            self._send(path, None, is_best)
+        else:  # Few are held, since an outage must not fill the disk.
+            held = _held(path) if isinstance(path, Path) and len(self._sender) < _MOST_HELD else None
+            self._sender.put(partial(self._send, path, held, is_best))
+
+    def _send(self, path: AnyPath, held: Path | None, is_best: bool) -> None:
+        if not (held or path).exists():
+            raise FileNotFoundError(f"{path} was deleted before its turn came")
+        if isinstance(source := held or path, Path):
+            self._upload(str(source), is_best)
+        else:
+            with storage.scratch_folder() as folder:
+                for file in source.iterdir() if source.is_dir() else [source]:
+                    target = folder / source.name / ("" if file is source else file.name)
+                    target.parent.mkdir(exist_ok=True)
+                    file.download(target)
+                self._upload(str(folder / source.name), is_best)
+        if held:
+            shutil.rmtree(held.parent, ignore_errors=True)
+
+
+def _held(path: Path) -> Path | None:
+    """Hard links that keep a checkpoint's bytes when a later save replaces it. None where links are not to be had."""
+    link = temporary_beside(path) / path.name
+    with suppress(OSError):
+        link.parent.mkdir()
+        if path.is_dir():
+            shutil.copytree(path, link, copy_function=os.link)
+        else:
+            os.link(path.resolve(), link)
+        return link
+    shutil.rmtree(link.parent, ignore_errors=True)
+    return None

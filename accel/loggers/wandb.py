@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +13,15 @@ from urllib.parse import quote
 from accel.checkpoint.atomic import local_path, replacing
 from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, Silent, agreed, is_rank_zero, plain, prefixed, require, unlogged
+from accel.loggers.sender import summary
 from accel.loggers.uploads import Uploads
 from accel.notices import warn
 
 _STEP = "trainer/global_step"
+# W&B's own process sends, retries and catches up. It waits for the server only when a run opens and when it closes.
+_OPEN_SECONDS = 15.0
+_CLOSE_SECONDS = 30.0
+_UPLOAD_SECONDS = 600.0
 
 
 class WandbLogger(Logger):
@@ -49,7 +56,8 @@ class WandbLogger(Logger):
         self._prefix = prefix
         self._checkpoint_name = checkpoint_name
         self._file_policy = add_file_policy
-        self._uploads = Uploads(log_model, self._upload)
+        self._uploads = Uploads(log_model, self._upload, "W&B", _is_refusal)
+        self._close_seconds = _UPLOAD_SECONDS if log_model else _CLOSE_SECONDS
         self._steps_before_resume: dict[str, int] = {}
         self._last_steps: dict[str, int] = {}
 
@@ -76,11 +84,31 @@ class WandbLogger(Logger):
             if wandb.run is not None:
                 warn("WandbLogger uses the W&B run that is already open. For a new one, call `wandb.finish()` first.")
             Path(self._save_dir).mkdir(parents=True, exist_ok=True)  # W&B would quietly use a temporary folder.
-            options = {"resume": "allow" if self._id else None, **self._options}
-            self._run = wandb.run or wandb.init(project=self._project, dir=self._save_dir, id=self._id, **options)
+            self._run = wandb.run or self._open()
             self._run.define_metric(_STEP)
             self._run.define_metric("*", step_metric=_STEP, step_sync=True)
         return self._run
+
+    def _open(self) -> Any:
+        import wandb
+
+        limits = {"init_timeout": _OPEN_SECONDS, "finish_timeout": self._close_seconds}
+        known = wandb.Settings.model_fields  # Older releases lack the second.
+        settings = {k: v for k, v in limits.items() if k in known and f"WANDB_{k.upper()}" not in os.environ}
+        given = self._options.get("settings", {})
+        settings |= given if isinstance(given, Mapping) else {k: getattr(given, k) for k in given.model_fields_set}
+        options = {"project": self._project, "dir": self._save_dir, "id": self._id}
+        options |= {"resume": "allow" if self._id else None, **self._options, "settings": settings}
+        try:
+            return wandb.init(**options)
+        except wandb.errors.CommError as error:
+            if isinstance(error, wandb.errors.AuthenticationError):
+                raise
+            cause = summary(error)
+        run = wandb.init(**{**options, "mode": "offline"})
+        command = f"wandb sync {shlex.quote(os.path.dirname(run.dir))}"
+        warn(f"W&B could not open the run ({cause}). Training goes on with an offline run, which `{command}` sends.")
+        return run
 
     def log_hyperparams(self, params: Any) -> None:
         self.experiment.config.update(plain(params) or {}, allow_val_change=True)
@@ -137,7 +165,8 @@ class WandbLogger(Logger):
         """The run stays open, for `test` after `fit`. W&B closes it when the process ends."""
         self._steps_before_resume = {}
         if status == "success":
-            self._uploads.flush()
+            deadline = time.monotonic() + _UPLOAD_SECONDS
+            self._uploads.finish(lambda: time.monotonic() < deadline)
 
     def resume_state(self) -> dict[str, Any]:
         return {"project": self._project, "id": self.version}
@@ -170,3 +199,9 @@ class WandbLogger(Logger):
         add = artifact.add_dir if os.path.isdir(path) else artifact.add_file
         add(path, name="model.ckpt", policy=self._file_policy)
         self.experiment.log_artifact(artifact, aliases=["latest", "best"] if is_best else ["latest"])
+
+
+def _is_refusal(error: Exception) -> bool:
+    import wandb
+
+    return not isinstance(error, wandb.errors.CommError | ConnectionError | TimeoutError)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from accel.checkpoint import frozen, hyperparameters
 from accel.checkpoint.materialize import filled_afterwards, materialize, note_values
 from accel.checkpoint.weights import plain_state_dict
 from accel.engine.memory import explain_out_of_memory
+from accel.loggers.ending import finalize_all
 from accel.notices import notice, warn
 from accel.trainer import torchmetrics
 from accel.trainer.calls import call_with_stage, overrides
@@ -207,7 +208,7 @@ def _ending(state: RunState) -> Iterator[None]:
         raise
     else:
         trainer.state.status = "finished"
-        _finalize_logs(state, "success")
+        _finalize_logs(state, None)
     finally:
         trainer.state.stage = None
         state.metrics.traced.clear()
@@ -219,14 +220,14 @@ def _ending(state: RunState) -> Iterator[None]:
 
 def _report(state: RunState, error: BaseException) -> None:
     state.writer.close()
-    if (datamodule := state.trainer.datamodule) is not None:
-        datamodule.on_exception(error)
-    for hook in state.hooks.of_callbacks("on_exception"):
-        hook(error)
-    with suppress(OSError):  # A full disk may be the very error.
-        _finalize_logs(state, "failed")
+    try:
+        if (datamodule := state.trainer.datamodule) is not None:
+            datamodule.on_exception(error)
+        for hook in state.hooks.of_callbacks("on_exception"):
+            hook(error)
+    finally:
+        _finalize_logs(state, error)
 
 
-def _finalize_logs(state: RunState, status: str) -> None:
-    for logger in state.trainer.loggers if state.strategy.is_global_zero else ():
-        logger.finalize(status)
+def _finalize_logs(state: RunState, error: BaseException | None) -> None:
+    finalize_all(state.trainer.loggers if state.strategy.is_global_zero else (), error)
