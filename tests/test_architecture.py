@@ -35,6 +35,7 @@ ON_TOP = (
     "operators",
     "export",
     "estimate",
+    "show",
     "weights",
     "tuner",
     "testing",

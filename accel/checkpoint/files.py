@@ -36,15 +36,15 @@ _WAY_OUT = "Copy it again, or use an earlier one."
 _TRAINING_KEYS = {"state_dict", "optimizer_states"}
 
 
-class _Foreign(CheckpointError):
+class ForeignError(CheckpointError):
     """The file is not a checkpoint."""
 
 
-class _Damaged(CheckpointError):
+class DamagedError(CheckpointError):
     """The file is truncated, or its bytes have changed."""
 
 
-class _Pickled(CheckpointError):
+class PickledError(CheckpointError):
     """The file is whole, but opens only with `weights_only=False`."""
 
 
@@ -112,15 +112,15 @@ def newest_checkpoint(*roots: Location) -> AnyPath | None:
 
 def _newest(paths: list[AnyPath]) -> AnyPath | None:
     found = sorted(((written_ns(path), path) for path in paths), key=lambda x: (x[0], str(x[1])), reverse=True)
-    damaged: list[_Damaged] = []
+    damaged: list[DamagedError] = []
     for _, same_time in groupby(found, key=lambda entry: entry[0]):
         steps: dict[AnyPath, int] = {}
         for _, path in same_time:
             try:
                 steps[path] = _resumable_step(path)
-            except (_Foreign, _Damaged) as error:
+            except (ForeignError, DamagedError) as error:
                 notice(f"Passing over a file: {error}")
-                if isinstance(error, _Damaged) and _may_hold_training(path):
+                if isinstance(error, DamagedError) and _may_hold_training(path):
                     damaged.append(error)
         if steps:  # Clocks are coarse on some file systems, so the step settles a tie.
             return max(steps, key=steps.__getitem__)
@@ -194,14 +194,14 @@ def _may_hold_training(path: AnyPath) -> bool:
 def _resumable_step(path: AnyPath) -> int:
     try:
         checkpoint = _load(path, weights_only=True, mmap=True)
-    except (_Foreign, _Damaged):
+    except (ForeignError, DamagedError):
         raise
     except CheckpointError as error:
-        if isinstance(error, _Pickled) and not _may_hold_training(path):
-            raise _Foreign(f"{path} holds no Trainer's state.") from None
+        if isinstance(error, PickledError) and not _may_hold_training(path):
+            raise ForeignError(f"{path} holds no Trainer's state.") from None
         return 0  # Whole, but newer or pickled. Reading it says so, which is better than quietly losing its progress.
     if not checkpoint.keys() >= _TRAINING_KEYS:
-        raise _Foreign(f"{path} holds {'only weights' if 'state_dict' in checkpoint else 'no state of a Trainer'}.")
+        raise ForeignError(f"{path} holds {'only weights' if 'state_dict' in checkpoint else 'no state of a Trainer'}.")
     if path.is_dir():
         try:
             folders.verify_shards(path, checkpoint.get(folders.CHECKSUMS_KEY))
@@ -210,7 +210,7 @@ def _resumable_step(path: AnyPath) -> int:
         except (PermissionError, MemoryError):
             return 0  # Not known to be damaged. Reading it gives the error.
         except Exception as error:  # Damaged bytes fail in many ways inside zipfile and pickle.
-            raise _Damaged(f"The shards in {path} are missing or damaged: {error}.") from error
+            raise DamagedError(f"The shards in {path} are missing or damaged: {error}.") from error
     return checkpoint.get("global_step", 0)
 
 
@@ -218,10 +218,10 @@ def _load(path: AnyPath, weights_only: bool, mmap: bool = False, any_dict: bool 
     path = _main_file(path)
     if path.is_dir():
         if folders.is_unfinished(path):
-            raise _Foreign(f"{path} is not a checkpoint: its save did not finish. Use an earlier one.")
+            raise ForeignError(f"{path} is not a checkpoint: its save did not finish. Use an earlier one.")
         if folders.has_shards(path) and not (path / "meta.pt").exists():  # Lightning's shards come with that file.
-            raise _Damaged(f"{path} is damaged: it has shards, but no {folders.META}.")
-        raise _Foreign(f"{path} is a folder and not a checkpoint. Name a .ckpt file in it.")
+            raise DamagedError(f"{path} is damaged: it has shards, but no {folders.META}.")
+        raise ForeignError(f"{path} is a folder and not a checkpoint. Name a .ckpt file in it.")
     try:
         with storage.local_copy(path) as file:  # A mapping outlasts its file, but not on Windows.
             is_zip = _check_container(file, path)
@@ -232,7 +232,7 @@ def _load(path: AnyPath, weights_only: bool, mmap: bool = False, any_dict: bool 
         raise CheckpointError(f"Could not read the checkpoint {path}: {error}") from error
 
     if not isinstance(checkpoint, dict) or not (any_dict or checkpoint.keys() & {VERSION_KEY, "state_dict"}):
-        raise _Foreign(
+        raise ForeignError(
             f"{path} is a foreign file: torch saved it, but it is not a checkpoint of accel's or Lightning's. "
             "If it holds bare weights, use `model.load_state_dict(torch.load(path))`."
         )
@@ -254,21 +254,21 @@ def _check_container(file: Path, path: AnyPath) -> bool:
         zipped = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         if not any(magic) and magic:  # After a power cut, a file can be all zeros.
-            raise _Damaged(f"{path} is damaged: it begins with zeros. {_WAY_OUT}") from None
+            raise DamagedError(f"{path} is damaged: it begins with zeros. {_WAY_OUT}") from None
         if not _ZIP_MAGIC.startswith(magic):
             if _OWN_NAME.fullmatch(path.name) or _has_zip_members(file):
-                raise _Damaged(f"{path} is damaged: it does not begin as torch's files do. {_WAY_OUT}") from None
-            raise _Foreign(f"{path} is a foreign file, not a checkpoint: torch did not save it.") from None
-        raise _Damaged(f"{path} is truncated: it ends after {file.stat().st_size:,} bytes. {_WAY_OUT}") from None
+                raise DamagedError(f"{path} is damaged: it does not begin as torch's files do. {_WAY_OUT}") from None
+            raise ForeignError(f"{path} is a foreign file, not a checkpoint: torch did not save it.") from None
+        raise DamagedError(f"{path} is truncated: it ends after {file.stat().st_size:,} bytes. {_WAY_OUT}") from None
     with zipped:
         # A damaged list of members may have lost a name, so either of two that torch always writes will do.
         names = {name.partition("/")[2] for name in zipped.namelist()}
         if not names & {"data.pkl", "byteorder"} or "constants.pkl" in names:
-            raise _Foreign(f"{path} is a foreign file, not a checkpoint: it is some other zip archive.")
+            raise ForeignError(f"{path} is a foreign file, not a checkpoint: it is some other zip archive.")
         try:
             archive.verify(zipped)
         except Exception as error:  # Damaged headers fail in many ways inside zipfile.
-            raise _Damaged(f"{path} is damaged ({error!s:.100}). {_WAY_OUT}") from error
+            raise DamagedError(f"{path} is damaged ({error!s:.100}). {_WAY_OUT}") from error
     return True
 
 
@@ -295,10 +295,10 @@ def _torch_load(file: Path, path: AnyPath, weights_only: bool, is_zip: bool, mma
     except Exception as error:  # Damaged bytes fail in many ways inside torch and pickle.
         is_intact = not is_zip or refused or allowed or archive.pickled_words(file) is not None
         if weights_only and isinstance(error, pickle.UnpicklingError) and is_intact:
-            raise _Pickled(
+            raise PickledError(
                 f"{path} holds pickled objects ({', '.join(refused) or 'of unknown kinds'}), and loading them could "
                 "run code. If you trust the file, pass `weights_only=False`."
             ) from None
         if isinstance(error, ImportError | AttributeError) and not weights_only:
             raise CheckpointError(f"{path} needs code that cannot be imported here: {error}") from error
-        raise _Damaged(f"{path} is damaged or truncated ({type(error).__name__}). {_WAY_OUT}") from error
+        raise DamagedError(f"{path} is damaged or truncated ({type(error).__name__}). {_WAY_OUT}") from error

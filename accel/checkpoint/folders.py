@@ -42,6 +42,7 @@ _INDEX_GLOBALS = {
         "MetadataIndex",
         "StorageMeta",
         "TensorStorageMetadata",
+        "BytesStorageMetadata",
         "ChunkStorageMetadata",
         "TensorProperties",
         "_MEM_FORMAT_ENCODING",

@@ -29,6 +29,7 @@ COMMANDS = {
     "validate": Command("stages", "measure a model on its validation data"),
     "test": Command("stages", "measure a model on its test data"),
     "predict": Command("stages", "save a model's predictions"),
+    "show": Command("show", "show what a checkpoint holds, or compare runs and their curves", touches_device=False),
     "verify": Command("verify", "try whether a config is repeatable, resumes exactly and can be split"),
     "estimate": Command("estimate", "find out whether a config fits a device's memory", simulates_itself=True),
     "devices": Command("devices", "list the accelerators, and prove each by computing on it"),

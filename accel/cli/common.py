@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,18 @@ def without_dashes(words: list[str], parser: argparse.ArgumentParser) -> list[st
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if hasattr(value, "items"):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None  # JSON has no NaN.
+    return value if isinstance(value, int | str | None) else str(value)
 
 
 def _is_override(word: str) -> bool:

@@ -1,14 +1,13 @@
 """`accel fit`, `validate`, `test` and `predict`."""
 
 import argparse
-import math
 import os
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accel.cli.common import add_config_arguments, config_from, print_json
+from accel.cli.common import add_config_arguments, as_json, config_from, print_json
 from accel.errors import MisconfigurationException, check_path
 from accel.notices import safe_print
 
@@ -42,9 +41,10 @@ def run(args: argparse.Namespace) -> int:
         results = None if args.print_config else _run_stage(config, args)
     if args.print_config:
         safe_print(config.to_yaml(), end="")
+    elif results is not None and args.json:
+        print_json(as_json(results))
     elif results is not None:
-        show = _print_as_json if args.json else _print_results
-        show(results)
+        _print_results(results)
     return 0
 
 
@@ -71,6 +71,8 @@ def _run_stage(config: "Config", args: argparse.Namespace) -> dict[str, Any] | N
         if args.command == "fit":
             trainer.fit(model, **given)
             results = _fit_results(trainer, model)
+            if trainer.is_global_zero and not args.json and sys.stdout.isatty():
+                _print_loss(trainer)
         elif args.command == "predict":
             keep = config.switches.get("return_predictions", True)
             predictions = trainer.predict(model, return_predictions=keep, **given)
@@ -112,6 +114,19 @@ def _fit_results(trainer: "Trainer", model: "Module") -> dict[str, Any]:
     return {"step": trainer.global_step, "metrics": metrics, "report": report}
 
 
+def _print_loss(trainer: "Trainer") -> None:
+    from accel.checkpoint.storage import any_path
+    from accel.loggers.folder import FolderLogger
+    from accel.notices import notice
+    from accel.show.terminal import print_loss
+
+    if logger := next((each for each in trainer.loggers if isinstance(each, FolderLogger)), None):
+        try:
+            print_loss(any_path(logger.log_dir))
+        except Exception as error:  # The run is done, and its results must still be printed.
+            notice(f"The loss curve could not be drawn: {type(error).__name__}: {error}")
+
+
 def _checkpoint(trainer: "Trainer", command: str) -> str | Path | None:
     saver = trainer.checkpoint_callback if command == "fit" else None
     saved = getattr(saver, "best_model_path", "") or getattr(saver, "last_model_path", "")
@@ -144,19 +159,3 @@ def _print_results(results: dict[str, Any]) -> None:
     for key, label in {"output": "Predictions", "config": "Config", "checkpoint": "Checkpoint"}.items():
         if results.get(key):
             safe_print(f"{label}: {results[key]}")
-
-
-def _print_as_json(results: dict[str, Any]) -> None:
-    print_json(_as_json(results))
-
-
-def _as_json(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if hasattr(value, "items"):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None  # JSON has no NaN.
-    return value if isinstance(value, int | str | None) else str(value)
