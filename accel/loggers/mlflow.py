@@ -22,7 +22,6 @@ _LONGEST_VALUE = 6000
 _STATUSES = {"success": "FINISHED", "finished": "FINISHED", "stopped": "KILLED"}
 _NOT_ALLOWED = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
 END_PATIENCE = 10.0
-STOP_SECONDS = 3.0
 
 
 class MLFlowLogger(Logger):
@@ -120,7 +119,7 @@ class MLFlowLogger(Logger):
                 self._uploads.finish(self._server_answers)
         finally:
             self._send(partial(self._run.end, _STATUSES.get(status, "FAILED")))
-            self._finish(STOP_SECONDS if is_stopped else float("inf"))
+            self._finish(is_stopped)
 
     def finalize_stopped(self) -> None:
         self.finalize("stopped")
@@ -202,13 +201,13 @@ class MLFlowLogger(Logger):
 
     def _server_answers(self) -> bool:
         self._send(self._run.open)
-        return self._sender.wait()
+        return self._sender.finish(END_PATIENCE)
 
-    def _finish(self, limit: float = float("inf")) -> None:
+    def _finish(self, is_stopped: bool = False) -> None:
         """Waits for what is queued. What cannot be sent goes on the disk, since the process may end next."""
         atexit.unregister(self._finish)
         self._has_news = False
-        if self._sender.finish(END_PATIENCE, limit):
+        if self._sender.wait() if is_stopped else self._sender.finish(END_PATIENCE):
             return
         where = ""
         if rows := self._sender.rows():

@@ -73,20 +73,23 @@ class Sender:
             return [job.row for job in (*self._taken, *self._jobs) if job.row]
 
     def wait(self) -> bool:
-        """Whether all was sent. It gives up at the first sign of an outage, and at once during one."""
+        """Whether all was sent in a few seconds. It gives up at the first sign of an outage, and at once in one."""
+        end = time.monotonic() + 2 * PATIENCE
         with self._changed:
-            while self._is_running and not self.error and (left := self._left(PATIENCE)) > 0:
+            while self._is_running and not self.error:
+                if (left := min(self._left(PATIENCE), end - time.monotonic())) <= 0:
+                    break
                 self._hurry(left)
         self._report()
         return not self._is_running
 
-    def finish(self, patience: float, limit: float = float("inf")) -> bool:
-        """Whether all was sent. It gives up after `patience` seconds without progress, or `limit` in all."""
+    def finish(self, patience: float) -> bool:
+        """Whether all was sent. It gives up after `patience` seconds without progress."""
         start = time.monotonic()
         with self._changed:
             while self._is_running:
                 spent = time.monotonic() - start
-                if (left := min(max(self._left(patience), patience - spent), limit - spent)) <= 0:
+                if (left := max(self._left(patience), patience - spent)) <= 0:
                     break
                 self._hurry(min(left, 0.5))
         self._report()

@@ -29,11 +29,6 @@ def server(monkeypatch, tmp_path):
         server.shutdown()
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(mlflow, "END_PATIENCE", 0.05)
-
-
 def at_steps(**actions):
     return LambdaCallback(on_train_batch_start=lambda trainer, *_: actions.get(f"at{trainer.global_step}", int)())
 
@@ -58,7 +53,8 @@ def test_a_server_that_is_down_at_the_start_gets_everything_later(server):
 
 
 @pytest.mark.filterwarnings("ignore:Logging to MLflow")
-def test_a_hung_server_holds_up_neither_training_nor_the_end_and_loses_nothing(server, impatient, capsys):
+def test_a_hung_server_holds_up_neither_training_nor_the_end_and_loses_nothing(server, monkeypatch, capsys):
+    monkeypatch.setattr(mlflow, "END_PATIENCE", 0.05)
     fit(at_steps(at0=server.answering.clear), logger=MLFlowLogger())
     assert names("1/run0/checkpoints") == ["epoch=1-step=8.ckpt"]
     assert [step for step, _ in column("loss", "mlruns-unsent/version_0")] == list(range(8))
@@ -69,7 +65,7 @@ def test_a_hung_server_holds_up_neither_training_nor_the_end_and_loses_nothing(s
 
 
 @pytest.mark.filterwarnings("ignore:Logging to MLflow")
-def test_a_run_stopped_in_an_outage_sends_its_steps_when_it_resumes(server, impatient, tmp_path):
+def test_a_run_stopped_in_an_outage_sends_its_steps_when_it_resumes(server, tmp_path):
     server.is_down = True  # For good, as if the process had ended with the run.
     with pytest.raises(SystemExit, match="143"):
         fit(at_steps(at5=lambda: signal.raise_signal(signal.SIGTERM)), logger=MLFlowLogger(), max_epochs=3)
