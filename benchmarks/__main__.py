@@ -11,7 +11,7 @@ import torch
 
 import accel
 
-PARTS = ("overhead", "real_models", "ranks", "startup", "endurance", "compiled", "whole_step", "migration")
+PARTS = ("overhead", "real_models", "ranks", "startup", "endurance", "saving", "compiled", "whole_step", "migration")
 
 
 def main() -> None:

@@ -32,8 +32,8 @@ class _Timed(ModelCheckpoint):
     held: list[float]
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        for thread in threading.enumerate():  # A real run trains for longer between two saves than a write takes.
-            if thread.name == "accel-checkpoint":
+        for thread in threading.enumerate():  # A real run trains for longer before a save than these take.
+            if thread.name.startswith("accel-checkpoint"):
                 thread.join()
         start = time.perf_counter()
         super().on_train_batch_end(*args, **kwargs)
@@ -43,14 +43,14 @@ class _Timed(ModelCheckpoint):
 def _held(model: _Model, accelerator: str, background: bool) -> list[float]:
     # In the working folder, because the temporary one may be in memory.
     with tempfile.TemporaryDirectory(prefix="accel-bench-", dir=".") as folder:
-        saver = _Timed(folder, every_n_train_steps=1, background=background)
+        saver = _Timed(folder, every_n_train_steps=2, background=background)
         saver.held = []
         quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = accel.Trainer(accelerator=accelerator, devices=1, max_epochs=1, callbacks=saver, **quiet)
-        trainer.fit(model, list(torch.randn(_SAVES, 4, 8)))
+        trainer.fit(model, list(torch.randn(2 * _SAVES, 4, 8)))
         if not torch.equal(torch.load(saver.best_model_path, mmap=True)["state_dict"]["layer.bias"], model.layer.bias):
             raise SystemExit("The last checkpoint does not hold the last weights.")
-    return saver.held
+    return saver.held[1::2]
 
 
 def main(accelerator: str, rounds: int) -> None:

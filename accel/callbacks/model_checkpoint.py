@@ -10,12 +10,14 @@ from itertools import chain, count
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from accel.callbacks.base import Checkpoint
 from accel.callbacks.cadence import SharedAlarm, acts_on_epoch_end, missing_monitor, to_timedelta
 from accel.callbacks.templates import field_names, fill
 from accel.checkpoint import storage
 from accel.checkpoint.files import is_taken, link_checkpoint, link_or_copy
+from accel.data.batches import leaves
 from accel.errors import CheckpointError, MisconfigurationException, check_path, on_all_ranks
 from accel.notices import notice, warn
 
@@ -91,7 +93,7 @@ class ModelCheckpoint(Checkpoint):
         self._alarm = SharedAlarm(self._interval) if self._interval is not None else None
         self._newest_path = ""
         self._first_step = self._seen_step = self._handled_step = 0
-        self._waits_for_score = self._has_validated = False
+        self._waits_for_score = self._has_validated = self._needs_memory = False
 
     def _check_arguments(self) -> None:
         problem = None
@@ -157,13 +159,15 @@ class ModelCheckpoint(Checkpoint):
                 version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
                 folder = storage.any_path(logger.save_dir or folder) / str(logger.name) / version
             self.dirpath = trainer.strategy.broadcast(storage.absolute(folder / "checkpoints"))
-        if stage == "fit" and self.background and trainer.strategy.state_dict_type == "sharded":
+        is_asked = self.background or trainer.run_state.saves_in_background
+        if stage == "fit" and is_asked and not self._is_in_background(trainer):
             warn(
                 "ModelCheckpoint: all ranks write a sharded checkpoint together, so it is not saved in the background."
             )
 
     def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         self._first_step = self._seen_step = trainer.global_step
+        self._needs_memory = self._is_in_background(trainer) and trainer.is_global_zero and not trainer.fast_dev_run
         if self._handled_step > trainer.global_step:  # This callback has served another Trainer.
             self._handled_step = 0
         if self._alarm:
@@ -172,6 +176,9 @@ class ModelCheckpoint(Checkpoint):
     def on_train_batch_end(self, trainer: "Trainer", pl_module: "Module", *_: Any, **__: Any) -> None:
         if (writer := trainer.run_state.writer).is_busy:
             writer.check(trainer.strategy.communicator)
+        if self._needs_memory and trainer.global_step != self._first_step:  # Now the optimizers have their state.
+            self._needs_memory = False
+            writer.reserve(self._tensor_sizes(trainer, pl_module))
         if self.every_n_epochs or (step := trainer.global_step) == self._seen_step:
             return
         before, self._seen_step = self._seen_step, step
@@ -247,6 +254,20 @@ class ModelCheckpoint(Checkpoint):
     def _epoch_is_due(self, trainer: "Trainer") -> bool:
         return self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
 
+    def _is_in_background(self, trainer: "Trainer") -> bool:
+        is_asked = self.background or trainer.run_state.saves_in_background
+        return is_asked and trainer.strategy.state_dict_type != "sharded"
+
+    def _tensor_sizes(self, trainer: "Trainer", module: "Module") -> list[int]:
+        """About what one save will hold, in bytes."""
+        weights = [each for each in module.parameters() if each.requires_grad or not self.trainable_only]
+        states = (
+            [] if self.save_weights_only else [list(getattr(each, "state", {}).values()) for each in trainer.optimizers]
+        )
+        tensors = [each for each in leaves([weights, states]) if isinstance(each, torch.Tensor) and not is_lazy(each)]
+        files = bool(self.save_top_k) + (self.save_last is True)
+        return [each.numel() * each.element_size() for each in tensors] * files
+
     def _may_save(self, trainer: "Trainer") -> bool:
         is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.fast_dev_run
         return is_fitting and trainer.global_step not in (0, self._handled_step)
@@ -274,8 +295,7 @@ class ModelCheckpoint(Checkpoint):
             ranked = False
         run = trainer.run_state
         run.wait_for_saves()
-        is_later = (self.background or run.saves_in_background) and trainer.strategy.state_dict_type != "sharded"
-        with run.writer.collecting(is_later):
+        with run.writer.collecting(self._is_in_background(trainer)):
             self._record_and_write(trainer, metrics, ranked)
             run.writer.afterwards(partial(self._tell_loggers, trainer))
 

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -38,6 +38,7 @@ class Writer:
         # Memory that is touched for the first time is several times slower to fill, so one save's serves the next.
         self._spare: dict[int, list[UntypedStorage]] = {}
         self._used: list[UntypedStorage] = []
+        self._reserving: threading.Thread | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, ()
@@ -100,11 +101,28 @@ class Writer:
             self._thread.join()
             if error := self._settle(self._reached):
                 warn(_explained(error))
-        self._spare, self._used = {}, []
+        if self._reserving is not None:
+            self._reserving.join()
+        self._spare, self._used, self._reserving = {}, [], None
+
+    def reserve(self, sizes: list[int]) -> None:
+        """Makes the memory for the first copy ready while training goes on."""
+
+        def touch() -> None:
+            with suppress(RuntimeError):  # Out of memory. The save will say so if it still is.
+                for size in sizes:
+                    zeros = torch.zeros(size, dtype=torch.uint8, device="cpu")
+                    self._spare.setdefault(size, []).append(zeros.untyped_storage())
+
+        if self._reserving is None and not self._spare and not self._used:
+            self._reserving = threading.Thread(target=touch, name="accel-checkpoint-memory")
+            self._reserving.start()
 
     def snapshot(self, contents: Any) -> Any:
         """A copy that training cannot change. Tensors that share memory still do, so the file is the same."""
         storages: dict[tuple[int, int], UntypedStorage] = {}
+        if self._reserving is not None:
+            self._reserving.join()
 
         def copied(value: Any) -> Any:
             if isinstance(value, dict):

@@ -52,7 +52,7 @@ class Relay:
 
     def __init__(self, server, name, action):
         self.server, self.name, self.action = server, name.encode(), action
-        self.has_acted = False
+        self.has_acted, self.acting = False, threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.options = options(self.listener.getsockname()[1])
         threading.Thread(target=self.accept, daemon=True).start()
@@ -63,6 +63,8 @@ class Relay:
                 threading.Thread(target=self.serve, args=self.listener.accept()[:1], daemon=True).start()
 
     def serve(self, client):
+        with self.acting:  # A server that restarts is not ready before it has its bucket.
+            pass
         with client, suppress(OSError), socket.create_connection(("127.0.0.1", self.server.port)) as server:
             threading.Thread(target=self.copy, args=(server, client), daemon=True).start()
             self.copy(client, server)
@@ -76,7 +78,8 @@ class Relay:
                 target.sendall(data)
                 if sent is not None and (sent := sent + len(data)) > 2**20 and not self.has_acted:
                     self.has_acted = True
-                    self.action()
+                    with self.acting:
+                        self.action()
                     break
         for end in (source, target):
             with suppress(OSError):

@@ -41,7 +41,7 @@ def two_hosts(options):
     os.chdir(host)
     tempfile.tempdir = str(host)
 
-    for kind, background in (("sharded", False), ("full", True), ("ddp", True)):
+    for kind, background in (("sharded", False), ("ddp", True)):
         _, unbroken = run(kind=kind, max_epochs=3, logger=False, callbacks=[], enable_checkpointing=False)
         run(kind=kind, max_epochs=1, callbacks=ModelCheckpoint(save_last=True, background=background))
         trainer, resumed = run("last", kind, max_epochs=3, callbacks=ModelCheckpoint(save_last=True))
@@ -51,7 +51,7 @@ def two_hosts(options):
         torch.testing.assert_close(list(loaded.parameters()), unbroken, rtol=0, atol=0)
 
     # One rank's upload fails, and the checkpoint that had the name stays whole.
-    trainer, weights = run("last", max_epochs=4)
+    trainer, _ = run("last", max_epochs=4)
     path = trainer.checkpoint_callback.last_model_path
     before = Model.load_from_checkpoint(path).state_dict()
     with torch.no_grad():

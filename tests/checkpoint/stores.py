@@ -87,7 +87,7 @@ class Model(accel.Module):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
+        return torch.optim.SGD(self.parameters(), 0.03 / self.net[0].out_features, momentum=0.9)
 
 
 def fit(model=None, ckpt_path=None, **options):

@@ -55,7 +55,7 @@ def test_a_run_that_is_killed_in_mid_upload_goes_on_from_the_checkpoint_before(s
     assert resumed.ckpt_path.endswith("version_0/checkpoints/step4.ckpt")
     assert_same_weights(resumed, large_run(None, "plain"))
     assert not [
-        name for name, data in server.fs.cat("bucket/killed", recursive=True).items() if SECRET.encode() in data
+        name for name, data in server.fs.cat(server.fs.find("bucket/killed")).items() if SECRET.encode() in data
     ]
 
 
@@ -65,7 +65,7 @@ def test_ranks_need_no_shared_folder(server):
     assert run.returncode == 0, output
     assert SECRET not in output
     folder = "bucket/sharded/lightning_logs/version_0/checkpoints"
-    assert [name for name in names(server, folder) if "step=8" in name or "step=16" in name] == ["epoch=3-step=16.ckpt"]
+    assert names(server, folder) == ["epoch=3-step=8.ckpt", "last.ckpt"]
     assert len(names(server, f"{folder}/last.ckpt")) == 4  # Two shards, the index and meta.ckpt; no earlier save's.
     server.fs.get(f"{folder}/last.ckpt", "copy.ckpt", recursive=True)
     assert_same_weights(
@@ -109,7 +109,7 @@ def test_a_cut_upload_leaves_the_old_file_and_is_tried_again(server):
 
 def test_a_server_that_is_killed_in_a_multipart_upload_and_comes_back(server):
     engine, values = accel.Engine(accelerator="cpu"), torch.arange(27_000_000, dtype=torch.int32)
-    relay = s3.Relay(server, "parts.ckpt?uploadId", lambda: (server.kill(), server.start()))
+    relay = s3.Relay(server, "partNumber=", lambda: (server.kill(), server.start()))
     with relay.listener:
         engine.save("s3://bucket/parts.ckpt", {"x": values}, storage_options=relay.options)
     assert relay.has_acted
