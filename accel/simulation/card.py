@@ -25,13 +25,17 @@ class Kind:
     dtype_error: type[Exception] = RuntimeError
     narrows_float64: bool = False
     """The Gaudi bridge accepts float64 tensors, and holds their values in float32."""
+    is_plugin: bool = False
+    """torch edits parameters in place only for its own devices. On a plug-in's, `Module.to` unties weights."""
+    waits_for_uploads: bool = False
+    """Whether a copy from the host without `non_blocking` is known to wait for the work before it."""
 
 
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 _NOT_ON_MPS = (torch.float64, torch.complex128, torch.float8_e4m3fn, torch.float8_e5m2)
 KINDS = {
-    "cuda": Kind("cuda", "simcuda", "Simulated NVIDIA A100", 80 * GIB, "nccl"),
-    "xpu": Kind("xpu", "simxpu", "Simulated Intel Data Center GPU Max 1100", 48 * GIB, "xccl"),
+    "cuda": Kind("cuda", "simcuda", "Simulated NVIDIA A100", 80 * GIB, "nccl", waits_for_uploads=True),
+    "xpu": Kind("xpu", "simxpu", "Simulated Intel Data Center GPU Max 1100", 48 * GIB, "xccl", waits_for_uploads=True),
     "mps": Kind("mps", "simmps", "Simulated Apple GPU", 16 * GIB, None, _NOT_ON_MPS, TypeError),
     "hpu": Kind("hpu", "hpu", "Simulated GAUDI2", 96 * GIB, "hccl", _COMPLEX, narrows_float64=True),
 }

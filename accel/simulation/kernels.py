@@ -55,8 +55,8 @@ def register_kernels(library: Library, fallbacks: Library) -> None:
             library.impl(op, partial(run, op), "PrivateUse1")
     fallbacks.fallback(run, "PrivateUse1")  # Operators of other libraries, such as torchvision's.
     library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        # Else Module.to() makes new Parameters, which unties shared weights and strands optimizers.
+    for key in () if card.kind.is_plugin else ("PrivateUse1", "AutogradPrivateUse1"):
+        # As on the real CUDA, XPU, MPS and HPU, Module.to() then keeps the Parameters, and with them their ties.
         library.impl("_has_compatible_shallow_copy_type", lambda old, new: not (old.is_meta or new.is_meta), key)
 
 
@@ -162,7 +162,10 @@ def _check_dtype(host: Tensor) -> Tensor:
 
 def _sync_cause(op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     if name == "copy_":
-        return "a copy to the CPU" if args[0].is_cpu and args[0].numel() and not any(args[2:]) else None
+        if not args[0].numel() or any(args[2:]):
+            return None
+        is_upload = card.kind.waits_for_uploads and isinstance(args[1], Tensor) and args[1].is_cpu
+        return "a copy to the CPU" if args[0].is_cpu else "a blocking copy to the device" if is_upload else None
     if name in _INDEXING:
         masks = [index for index in args[1] if index is not None and index.dtype == torch.bool and not index.is_cpu]
         fills = name != "index" and len(args[1]) == 1 and args[2].numel() == 1  # This becomes masked_fill_.

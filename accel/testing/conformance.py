@@ -3,9 +3,8 @@
 import io
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -18,27 +17,9 @@ from accel.engine.precision import PRECISIONS, dtype_of
 from accel.errors import MisconfigurationException
 from accel.notices import notice
 from accel.strategies import registry as strategies
-from accel.testing import probe, ranks
-
-# In units of `probe.distance`.
-_ROUNDING, _HALF_ROUNDING = 1e-3, 0.25
-
-
-@dataclass(frozen=True)
-class Result:
-    name: str
-    passed: bool
-    """False only for a failure."""
-    skipped: bool
-    detail: str
-
-
-class _Failed(Exception):
-    pass
-
-
-class _Skipped(Exception):
-    pass
+from accel.testing import apart, probe
+from accel.testing.probe import HALF_ROUNDING, ROUNDING, require_near
+from accel.testing.results import Check, Result, Skipped, require, run_check
 
 
 def check_accelerator(accelerator: Accelerator | type[Accelerator] | str) -> None:
@@ -51,7 +32,9 @@ def check_accelerator(accelerator: Accelerator | type[Accelerator] | str) -> Non
         raise AssertionError("\n- ".join([f"{len(failures)} of {len(results)} conformance checks failed:", *failures]))
 
 
-def run_checks(accelerator: Accelerator | type[Accelerator] | str) -> list[Result]:
+def run_checks(
+    accelerator: Accelerator | type[Accelerator] | str, checks: dict[str, Check] | None = None
+) -> list[Result]:
     if isinstance(accelerator, str) and accelerator.strip().lower() != "auto":
         accelerator = registry.lookup(accelerator)
     request = accelerator() if isinstance(accelerator, type) else accelerator
@@ -62,55 +45,42 @@ def run_checks(accelerator: Accelerator | type[Accelerator] | str) -> list[Resul
             raise
         return [Result("availability", passed=False, skipped=False, detail=str(error))]
     with _quiet(), torch.random.fork_rng(devices=[]):
-        return [_run(name, check, subject) for name, check in CHECKS.items()]
-
-
-def _run(name: str, check: Callable[[Accelerator], str], accelerator: Accelerator) -> Result:
-    try:
-        return Result(name, passed=True, skipped=False, detail=check(accelerator))
-    except _Skipped as reason:
-        return Result(name, passed=True, skipped=True, detail=str(reason))
-    except _Failed as reason:
-        return Result(name, passed=False, skipped=False, detail=str(reason))
-    except Exception as error:
-        return Result(name, passed=False, skipped=False, detail=f"{type(error).__name__}: {error}")
+        return [run_check(name, check, subject) for name, check in (checks or CHECKS).items()]
 
 
 def _check_parsing(accelerator: Accelerator) -> str:
     count = accelerator.auto_device_count()
-    _require(isinstance(count, int) and count > 0, f"it is available, yet auto_device_count() is {count!r}")
+    require(isinstance(count, int) and count > 0, f"it is available, yet auto_device_count() is {count!r}")
     accepted = [(1, 1), ("1", 1), ([0], 1), ("0,", 1), (-1, count), (count, count), ([count - 1], 1)]
     for spec, expected in accepted:
         devices = _devices(accelerator, spec)
         right = len(devices) == expected and all(isinstance(device, torch.device) for device in devices)
-        _require(right, f"devices={spec!r} gave {devices!r}, not {expected} of torch.device")
+        require(right, f"devices={spec!r} gave {devices!r}, not {expected} of torch.device")
     refused = [0, "0", [], True, 1.5, -2, [0, 0], [count], 100_000, "many"]
-    _require(not (taken := [spec for spec in refused if _accepts(accelerator, spec)]), f"it accepts devices in {taken}")
+    require(not (taken := [spec for spec in refused if _accepts(accelerator, spec)]), f"it accepts devices in {taken}")
     return f"{len(accepted)} forms accepted, {len(refused)} refused"
 
 
 def _check_collectives(accelerator: Accelerator) -> str:
     if accelerator.distributed_strategy is None:
-        raise _Skipped("it has no distributed strategy")
+        raise Skipped("it has no distributed strategy")
     if strategies.lookup(accelerator.distributed_strategy).single_process:
         count = accelerator.default_device_count()
     else:
-        count = 2 if _accepts(accelerator, 2) else 1
-    weights = ranks.train_apart(accelerator, count)
-    if weights is None:
-        raise _Skipped("a new process cannot load it; define its class at the top level of an importable module")
-    expected = probe.plain_weights(batch_size=ranks.BATCH * count)
-    distance = max(_require_near(one, expected, _ROUNDING, "one CPU process") for one in weights)
+        count = rank_count(accelerator)
+    weights = apart.call(probe.trained_weights, accelerator, accelerator.distributed_strategy, count)
+    expected = probe.plain_weights(batch_size=probe.RANK_BATCH * count)
+    distance = max(require_near(one, expected, ROUNDING, "one CPU process") for one in weights)
     return f"{accelerator.distributed_strategy} with devices={count}, {distance:.0e} from one CPU process"
 
 
 def _check_stats(accelerator: Accelerator) -> str:
     stats = accelerator.get_device_stats(_set_up(accelerator))
-    _require(isinstance(stats, dict), f"get_device_stats returned {stats!r}, not a dict")
+    require(isinstance(stats, dict), f"get_device_stats returned {stats!r}, not a dict")
     memory = {key: stats[key] for key in ("memory_used", "memory_peak", "memory_total") if key in stats}
     for key, value in memory.items():
-        _require(isinstance(value, Integral) and int(value) >= 0, f"{key} is {value!r}, not a number of bytes")
-        _require(memory.get("memory_used", 0) <= value, f"memory_used is above {key}: {memory}")
+        require(isinstance(value, Integral) and int(value) >= 0, f"{key} is {value!r}, not a number of bytes")
+        require(memory.get("memory_used", 0) <= value, f"memory_used is above {key}: {memory}")
     return ", ".join(memory) or "it reports no memory figures"
 
 
@@ -118,12 +88,12 @@ def _check_precision(precision: str, accelerator: Accelerator) -> str:
     trainer = probe.trainer(accelerator, precision=precision)
     used = trainer.plan.precision
     dtype = dtype_of(used)
-    optimizer, limit = ("damped AdamW", _HALF_ROUNDING) if dtype.itemsize == 2 else ("AdamW", _ROUNDING)
+    optimizer, limit = ("damped AdamW", HALF_ROUNDING) if dtype.itemsize == 2 else ("AdamW", ROUNDING)
     model = probe.Probe(optimizer)
     trainer.fit(model, probe.loader())
     promised = {(trainer.strategy.root_device.type, dtype)}
-    _require(model.computed_in == promised, f"{used} computed in {model.computed_in}, not {promised}")
-    _require_near(model.weights(), probe.plain_weights(optimizer), limit, "float32 on the CPU")
+    require(model.computed_in == promised, f"{used} computed in {model.computed_in}, not {promised}")
+    require_near(model.weights(), probe.plain_weights(optimizer), limit, "float32 on the CPU")
     return f"computes in {dtype}" if used == precision else f"runs as {used}"
 
 
@@ -132,9 +102,9 @@ def _check_agreement(accelerator: Accelerator) -> str:
     for optimizer in ("SGD", "AdamW"):
         model = probe.Probe(optimizer)
         probe.trainer(accelerator).fit(model, probe.loader())
-        _require(model.head.weight is model.embedding.weight, "move_module untied two tied weights")
+        require(model.head.weight is model.embedding.weight, "move_module untied two tied weights")
         expected = probe.plain_weights(optimizer)
-        distances.append(_require_near(model.weights(), expected, _ROUNDING, f"plain {optimizer} on the CPU"))
+        distances.append(require_near(model.weights(), expected, ROUNDING, f"plain {optimizer} on the CPU"))
     return f"SGD and AdamW, {max(distances):.0e} from plain PyTorch on the CPU"
 
 
@@ -148,23 +118,26 @@ def _check_rng(accelerator: Accelerator) -> str:
         accelerator.mark_step()
         return numbers.cpu().tolist()
 
-    _require(draw(seed=1) == draw(seed=1), "manual_seed does not repeat the device's random numbers")
-    _require(draw(seed=1) != draw(seed=2), "two seeds give the same random numbers")
+    if _lacks_rng_state(accelerator, device):
+        raise Skipped("it has no generator state, so a run with dropout does not resume exactly")
+    require(draw(seed=1) == draw(seed=1), "manual_seed does not repeat the device's random numbers")
+    require(draw(seed=1) != draw(seed=2), "two seeds give the same random numbers")
     file = io.BytesIO()
     torch.save((torch.get_rng_state(), accelerator.get_rng_state(device)), file)
     expected = draw()
     host_state, device_state = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
     torch.set_rng_state(host_state)
     accelerator.set_rng_state(device_state, device)
-    _require(draw() == expected, "set_rng_state does not go back to the state of get_rng_state")
+    require(draw() == expected, "set_rng_state does not go back to the state of get_rng_state")
     return "seeds repeat, and a saved state is restored"
 
 
 def _check_checkpoint(accelerator: Accelerator) -> str:
     device = _set_up(accelerator)
+    dropout = 0.0 if _lacks_rng_state(accelerator, device) else 0.2
 
     def train(epochs: int, seed: int, save: Path, resume: Path | None = None) -> dict[str, torch.Tensor]:
-        model, trainer = probe.Probe(dropout=0.2), probe.trainer(accelerator, max_epochs=epochs)
+        model, trainer = probe.Probe(dropout=dropout), probe.trainer(accelerator, max_epochs=epochs)
         _seed(accelerator, device, seed)
         trainer.fit(model, probe.loader(), ckpt_path=resume)
         trainer.save_checkpoint(save)
@@ -173,15 +146,15 @@ def _check_checkpoint(accelerator: Accelerator) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "probe.ckpt")
         expected = train(probe.EPOCHS, seed=1, save=path)
-        _require_near(torch.load(path, map_location="cpu")["state_dict"], expected, 0, "the trained model's, on disk")
+        require_near(torch.load(path, map_location="cpu")["state_dict"], expected, 0, "the trained model's, on disk")
         train(probe.EPOCHS // 2, seed=1, save=path)
         resumed = train(probe.EPOCHS, seed=2, save=path, resume=path)
-    _require_near(resumed, expected, _ROUNDING, "an unbroken run, after a resume")
-    return "it opens on the CPU, and a run with dropout resumes"
+    require_near(resumed, expected, ROUNDING, "an unbroken run, after a resume")
+    return f"it opens on the CPU, and a run {'with' if dropout else 'without'} dropout resumes"
 
 
 # Collectives come before anything computes here: a TPU or a Gaudi card serves one process at a time.
-CHECKS: dict[str, Callable[[Accelerator], str]] = {
+CHECKS: dict[str, Check] = {
     "parsing": _check_parsing,
     "collectives": _check_collectives,
     "stats": _check_stats,
@@ -192,15 +165,8 @@ CHECKS: dict[str, Callable[[Accelerator], str]] = {
 }
 
 
-def _require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise _Failed(complaint)
-
-
-def _require_near(weights: dict, expected: dict, limit: float, source: str) -> float:
-    distance = probe.distance(weights, expected)
-    _require(distance <= limit, f"the weights differ by {distance:.2g} (limit {limit:g}) from {source}")
-    return distance
+def rank_count(accelerator: Accelerator) -> int:
+    return 2 if _accepts(accelerator, 2) else 1
 
 
 def _devices(accelerator: Accelerator, spec: Any) -> list[torch.device]:
@@ -219,6 +185,10 @@ def _set_up(accelerator: Accelerator) -> torch.device:
     device = _devices(accelerator, 1)[0]
     accelerator.setup_device(device)
     return device
+
+
+def _lacks_rng_state(accelerator: Accelerator, device: torch.device) -> bool:
+    return accelerator.get_rng_state(device) is None and not torch.empty(0, device=device).is_cpu
 
 
 def _seed(accelerator: Accelerator, device: torch.device, seed: int) -> None:

@@ -8,10 +8,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from accel.accelerators import Accelerator
+from accel.checkpoint.weights import gathered
+from accel.testing.results import require
 from accel.trainer.module import Module
 from accel.trainer.trainer import Trainer
 
-EPOCHS = 4
+EPOCHS, RANK_BATCH = 4, 4
+# In units of `distance`.
+ROUNDING, HALF_ROUNDING = 1e-3, 0.25
 _TOKENS, _WIDTH, _SAMPLES, _BATCH = 12, 16, 48, 16
 _OPTIMIZERS: dict[str, Any] = {
     "SGD": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
@@ -38,14 +42,15 @@ class Probe(Module):
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         logits = self.head(self.body(self.embedding(batch[0])))
-        self.computed_in.add((logits.device.type, logits.dtype))
+        if not torch.compiler.is_compiling():
+            self.computed_in.add((logits.device.type, logits.dtype))
         return nn.functional.cross_entropy(logits, batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _OPTIMIZERS[self.optimizer_name](self.parameters())
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: tensor.cpu().float() for name, tensor in self.state_dict().items()}
+        return {name: tensor.cpu().float() for name, tensor in gathered(self.state_dict(), keep=True).items()}
 
 
 def loader(batch_size: int = _BATCH) -> DataLoader:
@@ -57,6 +62,12 @@ def trainer(accelerator: Accelerator, **arguments: Any) -> Trainer:
     """A Trainer that writes no file."""
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return Trainer(accelerator=accelerator, **{"devices": 1, "max_epochs": EPOCHS, **quiet, **arguments})
+
+
+def trained_weights(accelerator: Accelerator, strategy: str, devices: int) -> dict[str, Tensor]:
+    model = Probe()
+    trainer(accelerator, devices=devices, strategy=strategy).fit(model, loader(RANK_BATCH))
+    return model.weights()
 
 
 @cache
@@ -77,3 +88,9 @@ def distance(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
         torch.cat([state[name].flatten() for name in expected]) for state in (weights, expected, Probe().weights())
     )
     return float((actual - target).norm() / (target - start).norm())
+
+
+def require_near(weights: dict[str, Tensor], expected: dict[str, Tensor], limit: float, source: str) -> float:
+    found = distance(weights, expected)
+    require(found <= limit, f"the weights differ by {found:.2g} (limit {limit:g}) from {source}")
+    return found

@@ -1,10 +1,15 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 
 from accel.cli import main
 from tests.cli.helpers import in_new_process, results
+from tests.simulation.isolated import needs_simulation
 
 BROKEN_PLUGIN = """
 from accel.accelerators import CPUAccelerator
@@ -41,8 +46,56 @@ def test_a_device_that_is_detected_but_cannot_compute():
     assert "the card fell off the bus" in row["reason"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--check", "--report", "absent/report.json"], "Cannot write the report"),
+        (["--check", "--report", "."], "Cannot write the report"),
+        (["--check", "--time-limit", "0"], "whole number of seconds"),
+        (["--report", "report.json"], "belong to --check"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_check(arguments, message, capsys):
+    assert main(["devices", *arguments]) == 2
+    assert message in capsys.readouterr().err and not list(Path().iterdir())
+
+
+def test_a_check_that_hangs_is_ended_and_reported(capsys, monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import time; time.sleep(60)")
+    monkeypatch.syspath_prepend("site")
+    assert main(["devices", "cpu", "--check", "--time-limit", "1", "--report", "report.json"]) == 1
+    listing, report = capsys.readouterr().out, json.loads(Path("report.json").read_text())
+    assert "FAIL  collectives: no result in" in listing and "FAIL  speed: not run" in listing
+    assert "pass  agreement" in listing and "It shows nothing about any card" in listing
+    assert not report["passed"] and not any("accel.testing" in str(p.cmdline()) for p in psutil.Process().children())
+
+
+def checked(name, *arguments):
+    command = ["-m", "accel", "devices", name, *arguments, "--check", "--json", "--time-limit", "1500"]
+    run = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    report = json.loads(Path("accel-check.json").read_text())
+    assert report["accelerators"] == json.loads(run.stdout) and report["passed"] == (run.returncode == 0)
+    assert report["versions"]["torch"] == torch.__version__
+    (row,) = report["accelerators"]
+    checks = {check["name"]: check for check in row["checks"]}
+    assert checks.keys() >= {"collectives", "fsdp", "copy stream", "memory", "speed", "compiled step", "agreement"}
+    assert not [check for name, check in checks.items() if not check["passed"] and name != "speed"]
+    return row, checks
+
+
 @pytest.mark.slow
-def test_check_runs_the_conformance_kit_on_a_simulated_device():
-    (row,) = json.loads(in_new_process("devices", "hpu", "--simulate", "hpu:2", "--check", "--json").stdout)
-    assert (row["simulated"], row["count"]) == (True, 2)
-    assert sum(check["passed"] and not check["skipped"] for check in row["checks"]) > 5
+@needs_simulation
+def test_check_on_a_simulated_device():
+    row, checks = checked("hpu", "--simulate", "hpu:2")
+    assert (row["simulated"], row["count"]) == (True, 2) and "nothing about a card" in row["meaning"]
+    assert [name for name, check in checks.items() if check["skipped"]] == ["copy stream", "speed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["cpu", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu", "hpu", "mps"))]
+)
+def test_check_on_real_hardware(name):
+    row, checks = checked(name)
+    assert not row["simulated"] and "ms of a plain loop" in checks["speed"]["detail"]

@@ -39,10 +39,12 @@ def vendor(tmp_path_factory):
 
 
 def accel(*arguments, installed):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, installed))}
-    process = subprocess.run(
-        [sys.executable, "-m", "accel", *arguments], env=environment, capture_output=True, text=True
-    )
+    return python("-m", "accel", *arguments, installed=installed)
+
+
+def python(*arguments, installed):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*installed, EXAMPLE.parents[1]]))}
+    process = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
     return process
 
@@ -97,5 +99,12 @@ def test_tuning_takes_at_most_fifteen_lines():
 )
 def test_it_passes_the_conformance_kit(name, packages, request):
     installed = [request.getfixturevalue(package) for package in packages]
-    (row,) = json.loads(accel("devices", name, "--check", "--json", installed=installed).stdout)
-    assert {(check["passed"], check["skipped"]) for check in row["checks"]} == {(True, False)}
+    program = f"import accel.testing; accel.testing.check_accelerator({name!r})"
+    assert "Skipped" not in python("-c", program, installed=installed).stderr
+
+
+@pytest.mark.slow
+def test_ties_and_missing_generator_state_on_a_plugins_device(vendor):
+    run = python(Path(__file__).with_name("on_vendor_npu.py"), installed=[vendor])
+    assert run.stderr.count("The npu backend has no generator state to save") == 3
+    assert "Skipped the rng check: it has no generator state" in run.stderr

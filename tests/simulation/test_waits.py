@@ -3,6 +3,7 @@
 import itertools
 import math
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from accel.callbacks import ModelCheckpoint
 from accel.checkpoint.weights import gathered
 from accel.errors import MisconfigurationException
 from accel.simulation.card import card
+from accel.testing.workloads import copy_faults
 from tests.simulation.isolated import needs_simulation, python, simulated
 
 pytestmark = pytest.mark.slow
@@ -92,6 +94,26 @@ def test_a_bad_weight_stops_the_run_before_its_step(device):
 def test_two_ranks_wait_once_for_each_step_too():
     run = python("-m", __name__, ACCEL_SIMULATE="cuda:2")
     assert run.returncode == 0, run.stderr[-4000:]
+
+
+@simulated("cuda")
+def test_a_blocking_copy_to_the_device_is_reported(device):
+    before = card.tally.syncs.copy()
+    torch.ones(3).pin_memory().to(device, non_blocking=True)
+    torch.ones(3).to(device)
+    assert [cause for cause, _ in (card.tally.syncs - before).elements()] == ["a blocking copy to the device"]
+
+
+@simulated("cuda")
+def test_the_copy_streams_check_can_fail(device):
+    def faults(mover):
+        with patch.object(accel.strategies.Strategy, "tensor_mover", mover):
+            return copy_faults(accel.accelerators.CUDAAccelerator())
+
+    assert copy_faults(accel.accelerators.CUDAAccelerator()) == (24, 0, True)
+    assert faults(staticmethod(lambda tensor: torch.zeros(1, device=device))) == (24, 24, True)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        faults(None)
 
 
 class Padded:

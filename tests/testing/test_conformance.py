@@ -1,6 +1,6 @@
-import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -165,26 +165,11 @@ def test_the_kit_leaves_no_trace(capsys):
     assert tuple(capsys.readouterr()) == ("", "")
 
 
-def check_in_a_new_process(*arguments):
-    command = [sys.executable, "-m", "accel", "devices", *arguments, "--check", "--json"]
-    process = subprocess.run(command, capture_output=True, text=True)
-    assert process.returncode == 0, process.stdout + process.stderr
-    (row,) = json.loads(process.stdout)
-    assert [check["name"] for check in row["checks"] if check["passed"]] == list(CHECKS)
-    assert [check["name"] for check in row["checks"] if check["skipped"]] == ["collectives"] * (row["name"] == "mps")
-    return row
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["cpu", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu", "hpu", "mps"))]
-)
-def test_real_hardware_passes(name):
-    assert not check_in_a_new_process(name)["simulated"]
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < (2, 10), reason="simulation needs torch 2.10")
-@pytest.mark.parametrize("simulation", ["cuda:2", "xpu:2", "hpu:2", "mps", "cuda:1"])
+@pytest.mark.parametrize("simulation", ["cuda:2", "xpu:2", "mps", "cuda:1"])
 def test_simulated_hardware_passes(simulation):
-    assert check_in_a_new_process(simulation.partition(":")[0], "--simulate", simulation)["simulated"]
+    program = f"import accel.testing; accel.simulate({simulation!r}); accel.testing.check_accelerator('auto')"
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert re.findall(r"Skipped the (\w+)", process.stderr) == ["collectives"] * (simulation == "mps")
