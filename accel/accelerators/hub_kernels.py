@@ -4,38 +4,23 @@ A model from `from_pretrained` asks that package for kernels at each change of m
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from accel.accelerators.imports import AfterImport
 from accel.notices import notice
 
-_CALLER = "transformers.integrations.hub_kernels"
 _BUILT_FOR = ("cpu", "cuda", "mps", "xpu", "npu", "neuron", "rocm", "tpu")
 
 
 @functools.cache
 def guard_hub_kernels() -> None:
     """Holds for the rest of the process, whether transformers is imported before or after."""
-    if _CALLER in sys.modules:
-        _guard(sys.modules[_CALLER])
-    else:
-        sys.meta_path.insert(0, _GuardOnImport())
-
-
-class _GuardOnImport:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _CALLER else None
-        if spec is not None:
-            loader: Any = spec.loader
-            load = loader.exec_module
-            loader.exec_module = lambda module: (load(module), _guard(module))
-        return spec
+    AfterImport("transformers.integrations.hub_kernels", _guard)
 
 
 def _guard(module: ModuleType) -> None:

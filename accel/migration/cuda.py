@@ -118,6 +118,11 @@ def _get_device_capability(m: Migration, device: Any = None) -> tuple[int, int]:
     return divmod(_ARCHITECTURES[-1], 10) if _is_bf16_supported(m) else (7, 5)  # Scripts read 8 and up as bfloat16.
 
 
+@replaces("torch.cuda.is_tf32_supported")
+def _is_tf32_supported(m: Migration) -> bool:
+    return _get_device_capability(m) >= (8, 0)
+
+
 @replaces("torch.cuda.get_device_properties")
 def _get_device_properties(m: Migration, device: Any = None) -> SimpleNamespace:
     major, minor = _get_device_capability(m)

@@ -1,5 +1,6 @@
 """The wrappers that came before DistributedDataParallel: `nn.DataParallel`, and apex's own."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from accel.migration.distributed import allow_sync_batchnorm
-from accel.migration.patches import wraps
+from accel.migration.patches import replaces, wraps
 from accel.migration.state import Migration, current
 from accel.notices import notice
 
@@ -61,6 +62,22 @@ def _forward(m: Migration, call: str, original: Any, self: Any, /, *args: Any, *
     return _gather(results, device, self.dim)
 
 
+@replaces("torch.nn.parallel.data_parallel")
+def _run_once(
+    m: Migration,
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    wrapper = nn.DataParallel.__new__(nn.DataParallel)
+    _data_parallel(m, "torch.nn.DataParallel", None, wrapper, module, device_ids, output_device, dim)
+    args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+    return wrapper(*args, **(module_kwargs or {}))
+
+
 def _gather(results: list[Any], device: torch.device, dim: int) -> Any:
     first = results[0]
     if first is None:
@@ -96,7 +113,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         current().note("apex.parallel.DistributedDataParallel")
         allow_sync_batchnorm(self)
         # apex leaves each rank its own buffers, and when it delays, sums whichever gradients there are.
-        super().__init__(module, broadcast_buffers=False, find_unused_parameters=delay_allreduce)
+        renamed = "forward_sync_buffers" in inspect.signature(super().__init__).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        super().__init__(module, find_unused_parameters=delay_allreduce, **options)
         if allreduce_always_fp32 or not gradient_average:
             divisor = dist.get_world_size() if gradient_average else gradient_predivide_factor
             self.register_comm_hook((divisor, allreduce_always_fp32), _divided_sum)

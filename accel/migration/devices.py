@@ -1,15 +1,17 @@
 """The script holds CUDA devices and its tensors say that they are on one, while torch and accel see the real device."""
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext
 
+from accel.accelerators.imports import AfterImport
 from accel.engine.engine import Engine
 from accel.migration.patches import OBJECTS, assign, provides, stand_in_class, wraps
 from accel.migration.report import is_script, is_script_module
@@ -27,9 +29,8 @@ def install(m: Migration, undo: ExitStack) -> None:
     for kind in (Module, Engine):
         assign(undo, kind, "device", _as_cuda(m, vars(kind)["device"]))
     _compare_by_card(m, undo)
-    m.memory["undo"] = undo
-    if "torch._dynamo" in sys.modules:
-        follow_compiler(m)
+    for name, adapt in (("torch._dynamo.variables", _follow_compiler), ("torch.distributed.fsdp", _place_fsdp)):
+        undo.callback(AfterImport(name, functools.partial(adapt, m, undo)).cancel)
 
 
 def _as_cuda(m: Migration, real: Any) -> property:
@@ -72,12 +73,20 @@ def _set_on_device_class(name: str, method: Callable[..., Any]) -> None:
         flags.value |= _IMMUTABLE
 
 
-def follow_compiler(m: Migration) -> None:
+def _place_fsdp(m: Migration, undo: ExitStack, fsdp: ModuleType) -> None:
+    build = fsdp.FullyShardedDataParallel.__init__
+
+    @functools.wraps(build)
+    def __init__(*args: Any, device_id: Any = None, **kwargs: Any) -> None:
+        if (device := m.send_to(device_id)) is not None:  # FSDP wants the index that the real tensors have.
+            device_id = torch.empty(0, device=device).device
+        build(*args, **kwargs, **({} if device_id is None else {"device_id": device_id}))
+
+    assign(undo, fsdp.FullyShardedDataParallel, "__init__", __init__)
+
+
+def _follow_compiler(m: Migration, undo: ExitStack, variables: ModuleType) -> None:
     """Dynamo answers `device` and `is_cuda` by itself, and compiled code has to take the branches of eager code."""
-    undo = m.memory.pop("undo", None)
-    if undo is None:
-        return
-    variables = import_module("torch._dynamo.variables")
 
     def answer(name: str, from_device: Callable[[torch.device], Any]) -> None:
         real = getattr(variables.TensorVariable, name)

@@ -75,7 +75,7 @@ def _init_device_mesh(m: Migration, call: str, original: Any, device_type: str, 
     return original(device_type, *args, **kwargs)
 
 
-@wraps("torch.distributed.DeviceMesh")
+@wraps("torch.distributed.DeviceMesh", inside_torch=True)
 def _device_mesh(m: Migration, call: str, original: Any, self: Any, device_type: str, *args: Any, **kw: Any) -> None:
     if m.translate(device_type):
         m.note(call)

@@ -11,7 +11,6 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 
-from accel.migration.devices import follow_compiler
 from accel.migration.patches import assign, provides, stand_in_class, wraps
 from accel.migration.state import Migration, arrow
 from accel.migration.tensors import noted_placement, placement, split_to_arguments
@@ -58,8 +57,6 @@ def _half(m: Migration, call: str, original: Any, self: nn.Module) -> nn.Module:
 
 @wraps("torch.compile", "torch.nn.Module.compile")
 def _compile(m: Migration, call: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        follow_compiler(m)
     asked, used = kwargs.get("backend") or "inductor", m.accelerator.compile_backend
     if asked in ("inductor", "cudagraphs") and asked != used:
         # `mode` and `options` configure Inductor, and other backends refuse them.

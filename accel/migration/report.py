@@ -12,6 +12,8 @@ from accel.notices import printable
 # These see torch as it is. Told that CUDA is there, they would call into it.
 _INSIDE = {"accel", "torch", "functorch", "torch_xla", "habana_frameworks", "intel_extension_for_pytorch"}
 _INSIDE |= {"torch_npu", "torch_mlu", "torch_musa", "torchax", "tinygrad"}
+# These only pass the script's device on.
+_PASSING_ON = ("torch.optim.swa_utils", "torch.hub")
 
 
 def module_of(frame: FrameType) -> str:
@@ -24,7 +26,7 @@ def is_script(frame: FrameType | None) -> bool:
 
 
 def is_script_module(name: str) -> bool:
-    return name.partition(".")[0] not in _INSIDE or name == "torch.optim.swa_utils"  # It only passes a `device` on.
+    return name.partition(".")[0] not in _INSIDE or name in _PASSING_ON
 
 
 def user_line() -> tuple[str, int]:

@@ -173,6 +173,7 @@ def _devices(t: Target) -> Iterator[Rule]:
         ("get_device_properties", MODIFIED, "The device's name and memory, and get_device_capability's answer."),
         ("get_arch_list", MODIFIED, "A fixed list of CUDA architectures."),
         ("is_bf16_supported", MATCHED, f"Whether {t.name} has bfloat16."),
+        ("is_tf32_supported", MODIFIED, "Is what get_device_capability implies."),
         ("get_sync_debug_mode", MODIFIED, "The mode last set, or 0."),
         ("CudaError", MODIFIED, "Is RuntimeError."),
         ("OutOfMemoryError", MATCHED, "Is torch.OutOfMemoryError."),
@@ -339,7 +340,7 @@ def _distributed(t: Target) -> Iterator[Rule]:
     effect = "Drops device_ids and output_device. Inputs still move to the device."
     yield Rule("torch.nn.parallel.DistributedDataParallel", MATCHED, effect)
     yield Rule("torch.nn.SyncBatchNorm.forward", MATCHED, "Shares the batch statistics without CUDA's kernels.")
-    yield Rule("torch.nn.DataParallel", MODIFIED, "Uses one device, with a notice.")
+    yield from _each("torch.nn", "DataParallel parallel.data_parallel", MODIFIED, "Uses one device, with a notice.")
     yield Rule("torch.nn.DataParallel.forward", MODIFIED, "Runs each device's share of the batch in turn.")
     for name in ("broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"):
         yield _blocked(f"torch.cuda.comm.{name}", f"Use torch.distributed.{name.partition('_')[0]} instead.")

@@ -302,11 +302,11 @@ def load():
 # Devices
 
 
-@checks(*each("torch.cuda", "is_available init is_initialized device_count is_bf16_supported"))
+@checks(*each("torch.cuda", "is_available init is_initialized device_count is_bf16_supported is_tf32_supported"))
 def presence():
     torch.cuda.init()
     assert torch.cuda.is_available() and torch.cuda.is_initialized() and torch.cuda.is_bf16_supported()
-    assert torch.cuda.device_count() == T.count
+    assert torch.cuda.device_count() == T.count and torch.cuda.is_tf32_supported()
     assert not accel.accelerators.CUDAAccelerator.is_available()
 
 
@@ -858,6 +858,10 @@ def mesh():
     with process_group():
         assert dist.device_mesh.init_device_mesh("cuda", (1,)).device_type == T.type
         assert dist.device_mesh.DeviceMesh("cuda", [0]).device_type == T.type
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        for device in (0, torch.device("cuda")):
+            placed(FullyShardedDataParallel(nn.Linear(2, 1), device_id=device)(torch.ones(2).cuda()))
 
 
 @checks("torch.nn.parallel.DistributedDataParallel", on=_COLLECTIVE)
@@ -893,12 +897,13 @@ class Scored(nn.BatchNorm1d):
         return {"y": y, "more": (y.square().mean(), None)}
 
 
-@checks("torch.nn.DataParallel", "torch.nn.DataParallel.forward", fires=False)
+@checks("torch.nn.DataParallel", "torch.nn.DataParallel.forward", "torch.nn.parallel.data_parallel", fires=False)
 def data_parallel():
     x, first, second = torch.randn(6, 2), Scored(2), Scored(2)
     one = nn.DataParallel(Scored(2), device_ids=[0])
     assert_close(placed(one(x, scale=2)["y"]), Scored(2)(x, 2)["y"])
     assert "module.weight" in one.state_dict()
+    assert_close(placed(nn.parallel.data_parallel(one.module, (x, 2), [0])["y"]), Scored(2)(x, 2)["y"])
     two = nn.DataParallel(Scored(2), device_ids=[0, 1]).cuda()
     result, shares = two(x, scale=2), [first(x[:3], 2), second(x[3:], 2)]
     assert_close(placed(result["y"]), torch.cat([share["y"] for share in shares]))

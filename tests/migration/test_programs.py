@@ -23,6 +23,11 @@ def options(target, count=1):
     return ["--to", target, *(["--simulate", f"{target}:{count}"] if target in ("hpu", "xpu") else [])]
 
 
+def torchrun(target, *words):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    return python(*launch, "--rdzv-endpoint=127.0.0.1:0", "-m", "--", "accel", "run", *options(target, 2), *words)
+
+
 def check(done, program, target, tolerance=None):
     result = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
     assert result["device"] == "cuda" and f"Migration to {target}" in done.stderr
@@ -49,9 +54,7 @@ def test_a_lazy_gaudi_gets_its_steps_marked():
 
 @pytest.mark.parametrize("target", EVERYWHERE)
 def test_ddp_over_nccl_under_torchrun(target):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
-    command = ["-m", "--", "accel", "run", *options(target, 2), "--log", "rules.log", PROGRAMS / "ddp.py"]
-    done = python(*torchrun, "--rdzv-endpoint=127.0.0.1:0", *command)
+    done = torchrun(target, "--log", "rules.log", PROGRAMS / "ddp.py")
     check(done, "ddp", target)
     assert done.stderr.count("Migration to") == 1
     for log in ("rules.log", "rules.rank1.log"):
@@ -79,3 +82,17 @@ def test_apex_with_pynvml(target):
     check(done, "apex_nvml", target)
     assert ("% busy" if target == "hpu" else "Not Supported") in done.stdout
     assert ("uses FusedAdamW" in done.stderr) == (target == "hpu")
+
+
+@pytest.mark.slow
+def test_apexs_ddp_shares_weights_and_gradients():
+    assert "apex.parallel.DistributedDataParallel x3" in torchrun("hpu", PROGRAMS / "apex_ddp.py").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "dtype"), [("cpu", "torch.float16"), ("hpu", "torch.bfloat16")])
+def test_libraries_keep_their_mixed_precision_and_scaler(target, dtype):
+    done = accel_run(*options(target), PROGRAMS / "libraries.py", env={"HF_HUB_OFFLINE": "1"})
+    expected = {name: ["cuda:0", dtype] for name in ("transformers", "accelerate", "lightning")}
+    assert json.loads(done.stdout.splitlines()[-1]) == {**expected, "scaled": [target == "cpu"] * 2}
+    assert ("Hub kernels do not support hpu" in done.stderr) == (target == "hpu")

@@ -48,8 +48,8 @@ def test_a_script_behaves_as_under_python(ending):
 
 @pytest.mark.slow
 def test_a_simulated_cuda_card_is_a_target_too():
-    Path("train.py").write_text("import torch; print(torch.ones(1).cuda().half().device.type)")
-    assert accel_run("--simulate", "cuda", "train.py").stdout == "simcuda\n"
+    Path("train.py").write_text("import torch; x = torch.ones(1).cuda().half(); print(x.device, x.is_cpu)")
+    assert accel_run("--simulate", "cuda", "train.py").stdout == "cuda:0 False\n"
 
 
 @pytest.mark.cuda
