@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, count
 from pathlib import Path
 from typing import IO, Any
@@ -42,6 +42,7 @@ class CSVLogger(FolderLogger):
         self._prefix = prefix
         self._flush_every = flush_logs_every_n_steps
         self._file: MetricsFile | None = None
+        self._mirror: Mirror | None = None
         self._flushed_step = -1
         self._flushed_time = time.monotonic()
 
@@ -52,6 +53,18 @@ class CSVLogger(FolderLogger):
         if self._file is None:
             self._open(rows=0, last_step=-1)
         return self._file
+
+    def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
+        super().agree_on_version(broadcast)
+        if is_rank_zero():  # Now, so that a store's outage cannot fail the first row, long after the start.
+            self._own_mirror().open()
+
+    def _own_mirror(self) -> Mirror:
+        if self._mirror is None or self._mirror.folder != self.log_dir:
+            if self._mirror is not None:
+                self._mirror.close()
+            self._mirror = Mirror(self.log_dir, fetch="metrics.csv*")
+        return self._mirror
 
     def log_hyperparams(self, params: Any = None) -> None:
         self._write_hparams(params)
@@ -78,8 +91,8 @@ class CSVLogger(FolderLogger):
 
     def finalize(self, status: str) -> None:
         self.save()
-        if self._file is not None:
-            self._file.mirror.close()
+        if self._mirror is not None:
+            self._mirror.close()
 
     def resume_state(self) -> dict[str, Any]:
         # A step has several rows, and a checkpoint can fall between them: only a count tells which came before it.
@@ -98,18 +111,16 @@ class CSVLogger(FolderLogger):
 
     def _open(self, rows: int | None, last_step: int) -> None:
         self._claim()
-        if self._file is not None:
-            self._file.mirror.close()
-        self._file = MetricsFile(self.log_dir)
+        self._file = MetricsFile(self._own_mirror())
         self._file.rewind(rows, last_step)
 
 
 class MetricsFile:
     """Appends whole rows, and replaces the file atomically when its columns change."""
 
-    def __init__(self, folder: str) -> None:
-        self.metrics_file_path = str(any_path(folder) / "metrics.csv")
-        self.mirror = Mirror(folder, fetch="metrics.csv*")
+    def __init__(self, mirror: Mirror) -> None:
+        self.metrics_file_path = str(any_path(mirror.folder) / "metrics.csv")
+        self.mirror = mirror
         self.rows = 0
         self.last_step = -1
         self.pending: list[Row] = []
@@ -117,7 +128,7 @@ class MetricsFile:
 
     @property
     def _path(self) -> Path:
-        return self.mirror.local / "metrics.csv"
+        return self.mirror.open() / "metrics.csv"
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int) -> None:
         row = {_as_text(str(name)): _cell(value) for name, value in metrics.items()}

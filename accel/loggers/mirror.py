@@ -28,10 +28,10 @@ class Mirror:
         self._problem = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mirror, (self.folder if self._is_remote else str(self._local), self._fetch)
+        return Mirror, (self.folder, self._fetch), None if self._is_remote else {"_local": self._local}
 
-    @property
-    def local(self) -> Path:
+    def open(self) -> Path:
+        """The local folder."""
         if self._local is None:
             local = Path(tempfile.mkdtemp(prefix="accel-logs-"))
             for file in storage.any_path(self.folder).glob(self._fetch) if self._fetch else ():

@@ -1,7 +1,7 @@
 """Logs to TensorBoard's event files."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -42,6 +42,7 @@ class TensorBoardLogger(FolderLogger):
         self._options = {key: value for key, value in kwargs.items() if value is not None}  # As a saved config has.
         self._writer: Any = None
         self._mirror: Mirror | None = None
+        self._had_events: bool | None = None
         self._resumed_step: int | None = None
         self._last_steps: dict[str, int] = {}
 
@@ -59,11 +60,17 @@ class TensorBoardLogger(FolderLogger):
 
             self._claim()
             # TensorBoard hides the steps from a restart mark on. It ignores a log's first mark, so a new log gets one.
-            purge_step = self._resumed_step if self._has_events() else 0
+            has_events = self._has_events() if self._had_events is None else self._had_events
+            purge_step, self._had_events = self._resumed_step if has_events else 0, None
             self._mirror = Mirror(self.log_dir)
-            self._writer = SummaryWriter(str(self._mirror.local), **{"purge_step": purge_step, **self._options})
+            self._writer = SummaryWriter(str(self._mirror.open()), **{"purge_step": purge_step, **self._options})
             self._resumed_step = None
         return self._writer
+
+    def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
+        super().agree_on_version(broadcast)
+        if is_rank_zero() and self._writer is None:  # Now, so that a store's outage cannot fail the first value.
+            self._had_events = self._has_events()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in unlogged(prefixed(metrics, self._prefix), step, self._last_steps).items():
@@ -115,7 +122,7 @@ class TensorBoardLogger(FolderLogger):
             self._resumed_step = step
             # The step before `step` stays in the log, and its validation may run again.
             with closing(Mirror(self.log_dir, fetch=_EVENTS)) as mirror:
-                events = EventAccumulator(str(mirror.local), size_guidance={SCALARS: 0}).Reload()
+                events = EventAccumulator(str(mirror.open()), size_guidance={SCALARS: 0}).Reload()
             for tag in events.Tags()[SCALARS]:
                 self._last_steps[tag] = max((e.step for e in events.Scalars(tag) if e.step < step), default=-1)
 

@@ -134,6 +134,14 @@ def test_a_log_that_cannot_be_uploaded_costs_nothing(monkeypatch):
     shutil.rmtree(kept)
 
 
+def test_a_log_catches_up_after_an_outage_from_its_first_row_on(monkeypatch):
+    is_down = []
+    fail(monkeypatch, lambda request, path: is_down)
+    outage = LambdaCallback(on_train_start=lambda *_: is_down.append(1), on_train_end=lambda *_: is_down.clear())
+    fit(callbacks=outage, enable_checkpointing=False, **ROOT)
+    assert len(Store.objects[f"{LOGS}/metrics.csv"].splitlines()) == 1 + 8
+
+
 def test_a_parts_own_options_win():
     saver = ModelCheckpoint("store://b/models", storage_options=OPTIONS, save_last="link")
     logger = CSVLogger("store://c", storage_options=OPTIONS)
