@@ -22,8 +22,6 @@ from accel.strategies.units import Unit
 
 Policy = Collection[type[nn.Module] | str] | Callable[..., bool]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_NEED_FLOAT32 = (*_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.LayerNorm, nn.GroupNorm)
 
 
 def recompute_in_backward(module: nn.Module, policy: Policy) -> None:
@@ -59,17 +57,8 @@ def shard(module: nn.Module, policy: Policy | None, reshard: bool, device: torch
             root.add(Unit(root, group.layers, type(module).__name__, True, is_root=True))
         else:
             root.add(Unit(root, group.layers, root.names[first], group.reshards))
+    root.hook_widening()
     return root
-
-
-def widen_norms(root: Root) -> None:
-    """torch's kernels for these layers take 16-bit weights neither with float32 inputs nor with float32 statistics."""
-    while root.widening:
-        root.widening.pop().remove()
-    for layer in root.module.modules() if root.narrow_dtype else ():
-        if isinstance(layer, _NEED_FLOAT32):
-            root.widening.append(layer.register_forward_pre_hook(_widen))
-            root.widening.append(layer.register_forward_hook(_narrow, always_call=True))
 
 
 def check_coverage(root: Root, replicas: int) -> None:
@@ -117,17 +106,6 @@ def _fill(module: nn.Module, device: torch.device, offloads: bool) -> None:
             slot.give_storage(torch.device("cpu"))
             slot.set_note(value, has_storage=True)
     materialize(module, device)
-
-
-def _widen(layer: nn.Module, args: Any) -> None:
-    for name in ("weight", "bias"):
-        if (parameter := getattr(layer, name, None)) is not None:
-            vars(layer)[name] = parameter.float()
-
-
-def _narrow(layer: nn.Module, args: Any, output: Any) -> None:
-    for name, _ in layer.named_parameters(recurse=False):
-        vars(layer).pop(name, None)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

@@ -149,7 +149,6 @@ class FSDPStrategy(DDPStrategy):
                 "now. Use its precision, or build the module again and load a checkpoint."
             )
         root.is_in_use = True
-        blocks.widen_norms(root)
         blocks.check_coverage(root, self._group.topology.replicas)
         root.lockstep, root.label = self._lockstep, f"sharded model {len(self._modules) + 1}"
         root.autocast = partial(self.accelerator.autocast, self.root_device)
@@ -177,7 +176,6 @@ class FSDPStrategy(DDPStrategy):
             (root := vars(module)[_ROOT]).is_in_use = False
             if self._requested_policy is None:  # Later calls are outside the run's autocast.
                 root.change_policy(MixedPrecisionPolicy(cast_forward_inputs=False))
-                blocks.widen_norms(root)
         self._hold([other for other in self._modules if other is not module])
 
     def on_exception(self, error: BaseException) -> None:

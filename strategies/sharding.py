@@ -13,10 +13,12 @@ from accel import internals
 from accel.data.batches import map_tensors
 from accel.distributed.lockstep import Lockstep, Schedule
 from accel.errors import MisconfigurationException, on_all_ranks
+from accel.strategies import widening
 from accel.strategies.shards import Weight
 from accel.strategies.units import Unit
 
 _FULL_WIDTH = "Pass mixed_precision=False to the strategy, which gathers float32 and takes more memory."
+_ABOUT_DTYPES = ("dtype", "scalar type", "weight type", "same type")
 
 
 class Root(nn.Module):
@@ -36,7 +38,7 @@ class Root(nn.Module):
         self.weights: list[Weight] = []
         self.narrow_dtype: torch.dtype | None = None
         """The dtype of the gathered weights, where it is not the shards'."""
-        self.widening: list[RemovableHandle] = []
+        self._widening: list[RemovableHandle] = []
         self.schedule: Schedule | None = None
         self.in_trainer_step = self.steps_by_hand = self.reduces = False
         self.is_in_use = False
@@ -54,6 +56,11 @@ class Root(nn.Module):
         narrowed = (weight.whole.dtype for weight in unit.weights if weight.whole.itemsize < weight.shard.itemsize)
         self.narrow_dtype = next(narrowed, self.narrow_dtype)
 
+    def hook_widening(self) -> None:
+        for handle in self._widening:
+            handle.remove()
+        self._widening = widening.add_hooks(self.module) if self.narrow_dtype else []
+
     def change_policy(self, policy: MixedPrecisionPolicy) -> bool:
         """Between runs, for the units that the module has not sharded itself. False if it cannot be."""
         if policy == self.policy:
@@ -66,6 +73,7 @@ class Root(nn.Module):
         for unit in units:
             unit.find_weights()
             self.add(unit)
+        self.hook_widening()
         if all(changed):
             self.policy = policy
         return all(changed)
@@ -136,7 +144,7 @@ class Root(nn.Module):
                 f"{error}\nUnder FSDP the gradients belong to the shards, and a step sees gathered weights until its "
                 "backward pass. Use self.manual_backward and self.clip_gradients, or the optimizer's parameters."
             )
-        if self.narrow_dtype and any(word in error.lower() for word in ("dtype", "scalar type", "weight type")):
+        if self.narrow_dtype and any(word in error.lower() for word in _ABOUT_DTYPES):
             return (
                 f"{error}\nFSDP gathers the weights as {self.narrow_dtype}. If this operation needs them in float32, "
                 f"cast them there with .float(). Or: {_FULL_WIDTH}"

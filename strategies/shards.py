@@ -28,7 +28,7 @@ class Weight:
         self.data_dimensions = shard.device_mesh.ndim - (whole.device_mesh.ndim if isinstance(whole, DTensor) else 0)
         """How many of the mesh's dimensions, from the first on, are FSDP's."""
         self._gathered, self._storage = local(whole), shard.untyped_storage()
-        self._is_trained = shard.requires_grad
+        self._is_trained, self._dtype = shard.requires_grad, shard.dtype
         self._before: tuple[Tensor | None, Tensor, int | None] | None = None
         self._placeholder: Tensor | None = None
 
@@ -83,6 +83,11 @@ class Weight:
         self.whole.grad = self._placeholder = None
 
     def check_shard(self) -> None:
+        if self.shard.dtype != self._dtype:
+            raise MisconfigurationException(
+                f"{self.name} was sharded as {self._dtype} and has been converted to {self.shard.dtype}, which FSDP "
+                "cannot follow. For another '-true' precision, build the module again and load a checkpoint."
+            )
         if self.shard.untyped_storage() is not self._storage:
             self._storage = self.shard.untyped_storage()
             raise MisconfigurationException(

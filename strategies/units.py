@@ -10,6 +10,7 @@ from accel.data.batches import leaves
 from accel.distributed.graph import mark
 from accel.errors import MisconfigurationException
 from accel.strategies.shards import Weight
+from accel.strategies.widening import widen
 
 if TYPE_CHECKING:
     from accel.strategies.sharding import Root
@@ -134,6 +135,8 @@ class Unit:
         # Backward takes the oldest node last, so all of a step's passes share the anchor from its start.
         self._anchors.append(self._anchors[0] if self._is_root and self._anchors else anchor)
         self.note_values()
+        if self._root.narrow_dtype:
+            widen(module, args)
         return args, kwargs
 
     @torch.compiler.disable

@@ -168,6 +168,29 @@ def norm_layers_take_16_bit_gathers(form):
     assert_same_weights(model, plain_fit(make(), loader(48, 12)), 2e-2)
 
 
+@scenario("full")
+def layers_that_compute_in_float32_take_16_bit_gathers(form):
+    class Wide(toys.Regression):
+        def __init__(self):
+            super().__init__()
+            self.old = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)))
+            self.new = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+            self.bag, self.pair, self.head = nn.EmbeddingBag(3, 4, mode="sum"), nn.Bilinear(4, 4, 4), nn.Linear(4, 4)
+
+        def forward(self, inputs):
+            hidden = self.pair(inputs, self.bag((inputs > 0).long(), per_sample_weights=inputs))
+            hidden = self.new(self.old(hidden))
+            with torch.autocast("cpu", enabled=False):
+                hidden = self.head(hidden.float())
+            assert hidden.dtype == torch.float32
+            return self.net(hidden)
+
+    trainer(form, precision="bf16-mixed").fit(model := Wide(), batches(form, 12))
+    assert_same_weights(model, plain_fit(Wide(), loader(12, 12)), 1e-2)
+    with pytest.raises(MisconfigurationException, match="another '-true' precision"):
+        trainer(form, precision="64-true").fit(model, batches(form, 12))
+
+
 @scenario("tensor_2x2")
 def an_overflow_in_one_shard_skips_the_step_on_all_ranks(form):
     class Overflowing(Gentle):
