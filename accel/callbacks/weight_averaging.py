@@ -101,6 +101,8 @@ class WeightAveraging(Callback):
     FSDP they are given shards. With `use_buffers=False`, buffers are copied and not averaged.
     """
 
+    _average: _Average | None = None
+
     def __init__(
         self,
         device: torch.device | str | int | None = None,
@@ -113,7 +115,6 @@ class WeightAveraging(Callback):
             raise MisconfigurationException(f"{type(self).__name__} takes avg_fn or multi_avg_fn. Drop one.")
         self._device = None if device is None else torch.device(device)
         self._use_buffers, self._avg_fn, self._multi_avg_fn = use_buffers, avg_fn, multi_avg_fn
-        self._average: _Average | None = None
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Asked after each optimizer step and each epoch, with that one's index from 0. All ranks must agree."""

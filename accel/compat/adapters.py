@@ -73,6 +73,19 @@ def _adapt_weight_averaging(cls: Any) -> None:
             raise MisconfigurationException("StochasticWeightAveraging cannot be sharded. Use WeightAveraging.")
         hook(callback, trainer, *args, **kwargs)
 
+    start_epoch = cls.on_train_epoch_start
+
+    @_around(cls, "on_fit_start")
+    def on_fit_start(hook: Any, callback: Any, trainer: Any, pl_module: Any) -> None:
+        hook(callback, trainer, pl_module)
+        if callback._scheduler_state is not None:
+            # A resumed run needs the scheduler before the optimizers load. That epoch's update is not repeated.
+            view: Any = _WithoutLoop(trainer)
+            view.current_epoch, callback._initialized = callback.swa_start, False
+            latest, callback._latest_update_epoch = callback._latest_update_epoch, callback.swa_start
+            start_epoch(callback, view, pl_module)
+            callback._latest_update_epoch = latest
+
     for name in ("on_train_epoch_start", "on_train_epoch_end", "on_train_end"):
         _around(cls, name)(without_loop)
     cls.on_before_optimizer_step = on_before_optimizer_step

@@ -58,6 +58,10 @@ class EpochCounts(_View):
 
     processed = completed
 
+    def reset(self) -> None:
+        """Makes the next `fit` count its epochs from 0."""
+        self.completed = 0
+
 
 class EpochProgress(_View):
     __slots__ = ()
@@ -67,6 +71,11 @@ class EpochProgress(_View):
         return EpochCounts(self.trainer)
 
     total = current
+
+    def reset(self) -> None:
+        self.current.reset()
+
+    reset_on_run = reset
 
 
 class ValidationLoop(_View):
@@ -102,8 +111,10 @@ class EpochLoop(_View):
 
     @property
     def _batches_that_stepped(self) -> int:
-        """Loggers' callbacks read the step of a row here."""
-        return self.progress.rounds_stepped
+        """Loggers' callbacks read the step of a row here. A batch counts once its hooks and validation are over."""
+        progress, loop = self.progress, self.trainer.run_state.fit
+        is_ending = loop is not None and (loop.running_batch == progress.batch_idx - 1 or progress.validation_due)
+        return progress.rounds_stepped - bool(loop and is_ending and not loop.window.batches)
 
     @property
     def batch_idx(self) -> int:

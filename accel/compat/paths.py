@@ -11,19 +11,22 @@ from typing import Any
 import accel
 
 _PREFIX = "accel.pytorch."
-_CORE = ("core", "core.module", "core.datamodule", "core.mixins")
+_CORE = ("core", "core.module", "core.datamodule", "core.hooks", "core.mixins")
 
 
 def core_names() -> dict[str, Any]:
     """What accel has of Lightning's `core`, a package that it lacks."""
     from accel.checkpoint.hyperparameters import HyperparametersMixin
     from accel.engine.optimizers import WrappedOptimizer
+    from accel.trainer.hooks import DataHooks, ModuleHooks
 
     return {
+        "DataHooks": DataHooks,
         "HyperparametersMixin": HyperparametersMixin,
         "LightningDataModule": accel.DataModule,
         "LightningModule": accel.Module,
         "LightningOptimizer": WrappedOptimizer,
+        "ModelHooks": ModuleHooks,
     }
 
 

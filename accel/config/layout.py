@@ -16,6 +16,10 @@ _TEMPLATE_KEYS = ("callbacks", "logger", "seed", "datamodule")
 _OFTEN_TYPED = (*IN_OWN_FILES, "seed_everything", "ckpt_path", "callbacks", "logger")
 _HINTS = {"seed": "Did you mean 'seed_everything'?", "datamodule": "Did you mean 'data'?"}
 _SWITCHES = ("weights_only", "verbose", "return_predictions")
+_STAGE_KEYS = (
+    ("train", False, " `accel fit` trains despite `train: false`."),
+    ("test", True, " `accel test` with `--ckpt PATH` runs the test."),
+)
 
 
 def accels_keys(tree: Node, references: set[KeyPath], is_hydras: bool, declared: set[Any]) -> list[Any]:
@@ -34,7 +38,8 @@ def accels_keys(tree: Node, references: set[KeyPath], is_hydras: bool, declared:
             hint = f"Did you mean {near!r}?" if is_hydras and not is_typed else _hint(key, tree)
             report(node.error(f"unknown key {key!r}. {hint}"))
     if own:
-        notice(f"{tree.origin}: accel does not act on the config's own keys {', '.join(own)}.")
+        advice = "".join(text for key, value, text in _STAGE_KEYS if key in own and tree.children[key].value is value)
+        notice(f"{tree.origin}: accel does not act on the config's own keys {', '.join(own)}.{advice}")
     return keys
 
 
@@ -74,7 +79,8 @@ def _is_accels(key: Any, tree: Node, references: set[KeyPath], is_hydras: bool) 
         # One that the model takes through an interpolation is the model's to build.
         return (key,) not in references and ("class_path" in node.children or not (is_hydras or is_variable))
     if key in _SWITCHES:
-        return not is_variable and not is_hydras
+        # A Hydra project's `verbose` is its own. Without `weights_only`, its checkpoints could not be loaded.
+        return not is_variable and (not is_hydras or key == "weights_only")
     if key not in _TEMPLATE_KEYS:
         return key in SECTIONS
     if key == "seed":
@@ -120,5 +126,5 @@ def _hint(key: Any, tree: Node) -> str:
     if key in inspect.signature(Trainer).parameters:
         owners.append("trainer")
     hint = _HINTS.get(key) or (f"Did you mean '{owners[0]}.{key}'?" if owners else "")
-    known = dict.fromkeys([*SECTIONS, *(str(name) for name in tree.children if name != key)])
+    known = dict.fromkeys(str(name) for name in (*SECTIONS, *tree.children) if name != key)
     return hint or did_you_mean(str(key).lower(), known).strip() or f"The keys are {', '.join(SECTIONS)}."

@@ -106,7 +106,7 @@ def apply_override(tree: Node, override: str) -> Node:
         return _without(tree, _canonical(path), key)
     value = Node(read_scalar(text), COMMAND_LINE, text)
     # Only a list, a mapping or a quoted word is YAML: a bare `#`, `*` or `: ` is text.
-    if re.fullmatch(r"""\[.*|\{\s*\}|\{[^{}]*: .*|".*"|'.*'""", text, re.DOTALL):
+    if re.fullmatch(r"""\[.*|\{\s*\}|\{[^{}]*: .*|\{\s*".*|".*"|'.*'""", text, re.DOTALL):
         value = parse_yaml(text, f"{COMMAND_LINE}: {key}", numbered=False)
         value = _from_command_line(value)
     value = normalise(value, path)

@@ -78,8 +78,12 @@ class IteratedSource(Source):
         hands, ahead = self._hands, self._ahead
         dealing = Dealing(hands, self.window)
         end = float("inf") if limit is None else dealing.advance(position, limit)
-        if _ends_at_its_length() and (length := self.length()) is not None:
+        length = self.length() if self.limit_name else None
+        if length is not None and _ends_at_its_length():
             end = min(end, length)
+        # Each worker may end with a short batch, which the length does not count.
+        workers = self._loader.num_workers if isinstance(self._loader, DataLoader) else 0
+        doubtful = None if length is None or limit is not None else length + workers
         try:
             while position < end:
                 self._read_up_to(min(end, position + (1 + self.lookahead) * hands))
@@ -87,6 +91,12 @@ class IteratedSource(Source):
                     return
                 deal = [ahead.popleft() for _ in range(min(dealing.size_at(position), len(ahead)))]
                 position += len(deal)
+                if doubtful is not None and position > doubtful:
+                    doubtful = None
+                    warn(
+                        f"A loader goes on past its length of {length}, and accel reads it to its end. Lightning would "
+                        f"stop here. If it is endless, set {self.limit_name}={dealing.rounds_until(length or 0)}."
+                    )
                 self.rounds_ahead = int(min(len(ahead), end - position)) // self._full_round
                 present = self._hand < len(deal)
                 batch, samples = self._counted(deal[self._hand if present else 0])
@@ -225,7 +235,7 @@ class IteratedSource(Source):
 
 
 def _ends_at_its_length() -> bool:
-    """Lightning reads no further than `len`, so its libraries have loaders that are endless, or fail, beyond that."""
+    """Lightning's Trainer reads no further than `len`, so its libraries have loaders that fail, or never end, there."""
     from accel.compat.switch import is_on
 
     return is_on()

@@ -149,7 +149,7 @@ class _SideBySide:
 
     def __len__(self) -> int:
         lengths = list(map(length_of, self._loaders))
-        if None in lengths or (self._topology.replicas > 1 and any(self._dealt)) or is_collection(self._given):
+        if None in lengths or (self._topology.replicas > 1 and any(self._dealt)):
             raise TypeError("The length is not known.")
         return LENGTHS[_mode(self._given)](lengths)
 

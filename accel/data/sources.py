@@ -41,6 +41,8 @@ class Source(ABC):
     batch_size: int | None = None
     knows_length = False
     """Whether `length` is certain. A user's `__len__` may be an estimate."""
+    limit_name = ""
+    """The Trainer's argument that limits it. Empty in a loop of one's own."""
     pads = False
     """Whether a rank that has no batch needs one to run the step on."""
     lookahead = 1

@@ -44,7 +44,7 @@ class Stream:
         self.source, self._strategy, self._pad = source, strategy, pad
         self._limit, self._limit_name = limit, limit_name
         self._communicator, self._replicas = strategy.communicator, strategy.communicator.topology.replicas
-        source.pads = pad and self._replicas > 1
+        source.pads, source.limit_name = pad and self._replicas > 1, limit_name
         source.lookahead = 2 if source.pads and not source.dealt else 1
         self.lanes = (self._replicas if source.dealt else 1) * strategy.batches_per_step
         """How far a full round moves the position."""
@@ -139,7 +139,7 @@ class Stream:
                 raise MisconfigurationException(
                     f"The checkpoint stopped inside what would be a batch of {new_size}; it used {old_size}. {way_out}"
                 )
-        elif saved["length"] != source.length():
+        elif saved["length"] not in (None, source.length()):
             warn(
                 f"The loader had {saved['length']} batches and now has {source.length()}, so some may be repeated "
                 "or lost."

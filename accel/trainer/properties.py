@@ -1,11 +1,12 @@
 """What can be read from a Trainer."""
 
 import math
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from accel.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from accel.callbacks import Checkpoint, EarlyStopping, GradientAccumulationScheduler, ProgressBar
 from accel.errors import missing_attribute
 from accel.loggers import Logger
 from accel.trainer.calls import overrides
@@ -192,7 +193,11 @@ class TrainerProperties:
         batches = sum(stream.num_batches for stream in self.run_state.data.streams("train"))
         if batches == math.inf:
             return limit
-        return min(limit, math.ceil(batches / self.accumulate_grad_batches) * max(self.max_epochs or 0, 1))
+        epochs, sizes = max(self.max_epochs or 0, 1), {0: self.accumulate_grad_batches}
+        for scheduler in self._callbacks_of(GradientAccumulationScheduler):
+            sizes = {start: scheduler.get_accumulate_grad_batches(start) for start in scheduler.epochs}
+        spans = pairwise([*(start for start in sizes if start < epochs), epochs])
+        return min(limit, sum(math.ceil(batches / sizes[start]) * (end - start) for start, end in spans))
 
     @property
     def enable_validation(self) -> bool:

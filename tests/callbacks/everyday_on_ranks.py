@@ -10,7 +10,11 @@ from tests.callbacks.everyday import CALLBACKS, Model, train, writer
 from tests.toys import assert_same_weights, dataset, loader, trainer
 
 STRATEGIES = {"ddp": lambda: "ddp", "fsdp": FSDPStrategy, "shards": lambda: FSDPStrategy(state_dict_type="sharded")}
-NAMES = {"ddp": ["ema", "thawing"], "fsdp": ["sparse ema", "thawing", "accumulation"], "shards": ["mean of epochs"]}
+NAMES = {
+    "ddp": ["ema", "backbone"],
+    "fsdp": ["sparse ema", "thawing", "accumulation"],
+    "shards": ["mean of epochs", "backbone"],
+}
 
 
 class Seeing(Model):

@@ -121,7 +121,8 @@ def test_grad_norm(order):
     torch.testing.assert_close(*(library.utilities.grad_norm(model, order, "_") for library in (accel, lightning)))
 
 
-def test_the_counters_on_fit_loop():
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_the_counters_on_fit_loop(accumulation):
     def run(library, kind, own):
         seen = []
 
@@ -131,6 +132,7 @@ def test_the_counters_on_fit_loop():
             counts = [
                 getattr(each, name) for each in (batches.current, batches.total) for name in ("ready", "completed")
             ]
+            counts.append(loop.epoch_loop._batches_that_stepped)
             seen.append([loop.batch_idx, loop.total_batch_idx, loop.max_batches, epochs.completed, *counts])
 
         def extend(trainer, module):
@@ -139,7 +141,7 @@ def test_the_counters_on_fit_loop():
 
         hooks = dict.fromkeys(["on_train_batch_start", "on_train_batch_end", "on_validation_end"], note)
         callback = library.callbacks.LambdaCallback(on_fit_start=extend, **hooks)
-        trainer = train(callback, model=kind(), library=library).trainer
+        trainer = train(callback, model=kind(), library=library, accumulate_grad_batches=accumulation).trainer
         return seen, trainer.max_epochs, trainer.global_step
 
     ours, theirs = on_both(run)

@@ -60,6 +60,31 @@ def stochastic_weight_averaging():
     return [weights(fit(Model(norm), callbacks=callbacks.StochasticWeightAveraging(0.05, 2))) for norm in (False, True)]
 
 
+def resumed_averaging():
+    class Counting(callbacks.WeightAveraging):
+        def on_train_end(self, trainer, pl_module):
+            assert self._average_model.n_averaged == 16
+            super().on_train_end(trainer, pl_module)
+
+    found = []
+    for name, make in (("swa", lambda: callbacks.StochasticWeightAveraging(0.05, 2)), ("own", Counting)):
+        saver = callbacks.ModelCheckpoint(name, "{epoch}", save_top_k=-1)
+        found.append(weights(fit(Model(True), callbacks=[make(), saver])))
+        for epoch in (0, 2):
+            found.append(weights(fit(Model(True), f"{name}/epoch={epoch}.ckpt", callbacks=make())))
+    return found
+
+
+def mixins():
+    from lightning.pytorch.core.hooks import DataHooks, ModelHooks
+
+    class Halving(ModelHooks, DataHooks):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch / 2
+
+    return weights(fit(type("Mixed", (Halving, Model), {})()))
+
+
 def pruning():
     return weights(fit(callbacks=callbacks.ModelPruning("l1_unstructured", amount=0.2)))
 
@@ -168,7 +193,8 @@ def endless_loader():
 
     trainer = L.Trainer(max_epochs=2, max_steps=50, accelerator="cpu", logger=False)
     trainer.fit(Model(), DataLoader(Endless(), 4))
-    return trainer.global_step, weights(trainer)
+    in_own_loop = L.Fabric(accelerator="cpu").setup_dataloaders(DataLoader(Endless(), 4))
+    return trainer.global_step, weights(trainer), len(list(itertools.islice(in_own_loop, 9)))
 
 
 def finders():

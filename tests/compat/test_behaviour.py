@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 import accel
 from accel.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
@@ -261,3 +261,41 @@ def test_a_module_logs_and_steps_through_an_engine():
     assert (model.seen, torch.equal(model.layer.weight, plain.layer.weight)) == ([3], True)
     assert f"{loss.item():.6f}"[:-1] in Path(logger.log_dir, "metrics.csv").read_text()
     assert copy.deepcopy(model).fabric is None
+
+
+class Understated(IterableDataset):
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        return iter(POINTS)
+
+
+def test_a_loader_that_passes_its_length_is_read_on_and_told_how_to_end():
+    with pytest.warns(UserWarning, match="past its length of 3.*limit_train_batches=3"):
+        (whole := trainer(max_epochs=1)).fit(Model(), DataLoader(Understated()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*past its length")
+        (cut := trainer(max_epochs=1, limit_train_batches=3)).fit(Model(), DataLoader(Understated()))
+    assert (whole.global_step, cut.global_step) == (8, 3)
+
+
+def test_a_dict_of_loaders_with_an_iterable_dataset_has_a_length():
+    model = model_with(training_step=lambda self, batch: Model.training_step(self, batch["long"]))
+    fitted = trainer()
+    fitted.fit(model, {"short": DataLoader(Understated()), "long": DataLoader(POINTS)})
+    assert fitted.estimated_stepping_batches == fitted.global_step == 16
+
+
+@pytest.mark.parametrize("scheduling", [{1: 3}, {0: 4, 2: 2, 9: 1}])
+def test_the_estimate_of_the_steps_follows_an_accumulation_schedule(scheduling):
+    model = model_with(on_train_batch_end=lambda self, *_: self.seen.append(self.trainer.estimated_stepping_batches))
+    fitted = fit(model, max_epochs=3, callbacks=accel.callbacks.GradientAccumulationScheduler(scheduling))
+    assert set(model.seen) == {fitted.global_step}
+
+
+def test_resetting_the_epochs_lets_a_trainer_fit_again():
+    fitted = fit()
+    fitted.fit_loop.epoch_progress.reset()
+    fitted.fit(fitted.lightning_module, DataLoader(POINTS, 2))
+    assert (fitted.current_epoch, fitted.global_step) == (2, 16)

@@ -18,6 +18,8 @@ PROGRAM = str(Path(__file__).with_name("switched.py"))
 SWITCH = ["-m", "accel", "run", "--lightning"]
 COMPARED = [
     "stochastic_weight_averaging",
+    "resumed_averaging",
+    "mixins",
     "pruning",
     "spike_and_exception",
     "private_overrides",

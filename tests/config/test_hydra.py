@@ -81,6 +81,12 @@ def test_an_override_makes_a_key_of_its_own_only_with_a_plus(write, capsys):
     assert "Did you mean 'trainer.max_epochs'" in refusal(capsys, "fit", "a.yaml", "max_epochs=2")
 
 
+def test_the_notice_says_how_to_get_what_train_and_test_ask_for(write, capsys):
+    write({"a.yaml": FLAT})
+    load_config(["a.yaml"], ["train=false", "+test=true"])
+    assert "trains despite `train: false`. `accel test`" in capsys.readouterr().err
+
+
 def test_callbacks_that_the_trainer_refers_to_come_once(write):
     write({"a.yaml": FLAT})
     for reference in ("${callbacks}", "['${callbacks.best}']"):

@@ -197,3 +197,10 @@ trainer:
     assert load_config(["a.yaml"]).build_trainer().strategy.timeout == timedelta(minutes=5)
     with pytest.raises(ValueError, match="no argument 'start_method'"):
         load_config(["a.yaml"], ["trainer.strategy.start_method=fork"]).build_trainer()
+
+
+def test_a_flag_takes_json_without_spaces(write, capsys):
+    write({"a.yaml": BASE})
+    flags = '--model={"class_path":"project.Model","init_args":{"sizes":[2,3]}}', '--trainer.max_time={"minutes":3}'
+    config = printed(capsys, "a.yaml", *flags)
+    assert (config["model"]["init_args"], config["trainer"]["max_time"]) == ({"sizes": [2, 3]}, {"minutes": 3})
