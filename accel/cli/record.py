@@ -45,7 +45,7 @@ def _choose_seed(config: Config) -> None:
     if is_url(config.ckpt_path):
         apply_storage_options(config.build_trainer(), path)
     if path:
-        config.seed_everything = read_checkpoint(path).get(_SEED_KEY)
+        config.seed_everything = read_checkpoint(path, weights_only=config.switches.get("weights_only")).get(_SEED_KEY)
     config.seed()
 
 

@@ -9,8 +9,9 @@ from accel.checkpoint import background, storage
 from accel.checkpoint.files import NOTES_KEY, as_stored, read_checkpoint, remove_checkpoint, write_checkpoint
 from accel.checkpoint.portable import decode
 from accel.compat.checkpoints import loads_weights_only
-from accel.compat.class_paths import is_lightnings
+from accel.compat.class_paths import is_lightnings, why_needless
 from accel.errors import MisconfigurationException
+from accel.notices import notice
 
 _METHODS = ("save_checkpoint", "load_checkpoint", "remove_checkpoint")
 
@@ -25,6 +26,9 @@ class AsyncCheckpointIO:
 def plug_in(strategy: Any, plugins: Any) -> bool:
     """Takes a Trainer's `plugins`, and says whether they ask for saves in the background."""
     listed = list(plugins) if isinstance(plugins, Sequence) and not isinstance(plugins, str) else [plugins]
+    listed = [plugin for plugin in listed if not _is_needless_environment(type(plugin))]
+    if not listed:
+        return False
     kind = type(listed[0])
     # accel's own writer takes its place. Lightning's lets the old file be deleted before the new one is whole.
     if kind.__name__ == "AsyncCheckpointIO" and (kind is AsyncCheckpointIO or is_lightnings(kind.__module__)):
@@ -46,6 +50,12 @@ def plug_in(strategy: Any, plugins: Any) -> bool:
         listed[0].checkpoint_io = Files()
     strategy.checkpoint_io = listed[0]
     return False
+
+
+def _is_needless_environment(kind: type) -> bool:
+    if reason := kind.__name__.endswith("Environment") and why_needless(f"{kind.__module__}.{kind.__name__}"):
+        notice(f"The plug-in {kind.__name__} is left out, because {reason}.")
+    return bool(reason)
 
 
 class Files:

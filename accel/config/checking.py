@@ -15,8 +15,8 @@ from typing import Any, Literal
 import torch
 
 from accel.config.faults import fault_count, going_on, report
-from accel.config.merge import as_list
-from accel.config.names import Reference, import_object
+from accel.config.merge import as_class, as_list
+from accel.config.names import Reference, import_object, own_classes
 from accel.config.objects import PATH_ARGUMENT, Call, PathText, Unconverted
 from accel.config.parsing import Node, read_scalar, wrap
 from accel.config.signatures import annotation_of, is_subclass, kind_of, options_of, parameters_of
@@ -55,6 +55,8 @@ class Checker:
             return self._object(node, options, key)
         if key.endswith(".train_time_interval") and _DURATION.fullmatch(str(node.value)):
             options = [timedelta]  # LightningCLI's form for it. As text, the callback would want DD:HH:MM:SS.
+        if _names_trainers_class(node, key):
+            return self._object(as_class(node), options, key)
         takes_path = any(kind_of(option) in _PATHS for option in options)
         if isinstance(node.value, str) and (takes_path or PATH_ARGUMENT.search(key)):
             try:
@@ -153,7 +155,9 @@ class Checker:
     def _fit(self, node: Node, option: Any, key: str) -> Any:
         value, kind, inner = node.value, kind_of(option), typing.get_args(option)
         if isinstance(value, dict) and (option is Any or kind in _MAPPINGS):
-            wanted = inner[1] if len(inner) == 2 else Any
+            keys, wanted = inner if len(inner) == 2 else (Any, Any)
+            if keys is int:  # JSON's keys are text.
+                value = {read_scalar(name) if isinstance(name, str) else name: child for name, child in value.items()}
             return {name: self.value(child, wanted, f"{key}.{name}") for name, child in value.items()}
         if isinstance(value, dict) and _is_record(kind):
             return replace(self.call(Reference(kind.__name__, kind), node, key), is_implied=True)
@@ -186,6 +190,13 @@ class Checker:
         if kind in (type, abc.Callable):
             return import_object(node, key, self.folders)
         return _NO_FIT
+
+
+def _names_trainers_class(node: Node, key: str) -> bool:
+    """Whether text is a class, as in `--trainer.profiler=SimpleProfiler`, where it could be a word like `simple`."""
+    if key not in ("trainer.accelerator", "trainer.strategy", "trainer.profiler") or not isinstance(node.value, str):
+        return False
+    return as_class(node) is not node and ("." in node.value or node.value.lower() in own_classes())
 
 
 def _is_idle(reference: Reference, parameter: inspect.Parameter | None, node: Node) -> bool:

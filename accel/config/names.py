@@ -39,7 +39,7 @@ def import_object(node: Node, key: str, folders: list[Path], bases: Sequence[typ
     if len(parts) == 1:
         parts = _full_name(node, key, bases).split(".")
     elif class_paths.is_lightnings(name):
-        if own := _own_classes().get(parts[-1].lower()):
+        if own := own_classes().get(parts[-1].lower()):
             parts = own.split(".")
         elif problem := class_paths.why_not(name):
             raise node.error(f"{problem}{_near_class(parts[-1])}", key)
@@ -82,7 +82,7 @@ def _import(parts: list[str], node: Node, key: str, folders: list[Path]) -> Any:
 
 def _full_name(node: Node, key: str, bases: Sequence[type]) -> str:
     name = node.value.strip()
-    if own := _own_classes().get(name.lower()):
+    if own := own_classes().get(name.lower()):
         return own
     for package in _TORCH_PACKAGES:
         if isinstance(getattr(import_module(package), name, None), type):
@@ -94,13 +94,14 @@ def _full_name(node: Node, key: str, bases: Sequence[type]) -> str:
     raise node.error(f"{name} is not one of accel's classes. Name its module too: my_module.{name}.{hint}", key)
 
 
-def _own_classes() -> dict[str, str]:
+def own_classes() -> dict[str, str]:
+    """The path of each class that needs no module, by its name in lower case."""
     packages = [import_module(f"accel.{name}") for name in _OWN_PACKAGES]
     own = {name.lower(): f"{package.__name__}.{name}" for package in packages for name in package.__all__}
     return own | {"trainer": "accel.Trainer"}
 
 
 def _near_class(name: str) -> str:
-    names = [path.rpartition(".")[2] for path in _own_classes().values()]
+    names = [path.rpartition(".")[2] for path in own_classes().values()]
     longer = [full for full in names if full.lower().startswith(name.lower())]  # `csv`, `wandb`
     return did_you_mean(longer[0] if longer else name, names)

@@ -178,6 +178,8 @@ class Metrics:
             self._set(key := accumulator.key(suffix), value)
         if accumulator.prog_bar:
             self.bar[key] = value
+        if accumulator.logger:
+            self.logged[key] = value
 
     def _set(self, name: str, value: Value) -> None:
         self._unread[name], self.origins[name] = value, self._origin
@@ -230,7 +232,7 @@ class Metrics:
             return
         trainer, row = self._trainer, self.row
         self.row = {}
-        self.logged.update({name: torch.as_tensor(value) for name, value in row.items()})
+        self.logged.update(row)
         if trainer.is_global_zero and trainer.loggers:
             values = {name: float(value) for name, value in row.items()}
             step = int(values.pop("step", max(0, self._progress.rounds_stepped - 1) if step is None else step))

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound="Module")
 
 
-class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
+class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
     """Define `training_step` and `configure_optimizers`; every other method is optional."""
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"

@@ -212,7 +212,7 @@ class TrainerProperties:
 
     @property
     def logged_metrics(self) -> dict[str, Any]:
-        return self.run_state.metrics.logged
+        return {name: torch.as_tensor(value) for name, value in self.run_state.metrics.logged.items()}
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:

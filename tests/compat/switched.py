@@ -12,6 +12,7 @@ from pathlib import Path
 import lightning as L
 import torch
 from lightning.pytorch import callbacks, loggers
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from torch.utils.data import DataLoader
@@ -75,14 +76,14 @@ def resumed_averaging():
     return found
 
 
-def mixins():
+def mixins_and_environment():
     from lightning.pytorch.core.hooks import DataHooks, ModelHooks
 
     class Halving(ModelHooks, DataHooks):
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch / 2
 
-    return weights(fit(type("Mixed", (Halving, Model), {})()))
+    return weights(fit(type("Mixed", (Halving, Model), {})(), plugins=[LightningEnvironment()]))
 
 
 def pruning():

@@ -299,3 +299,8 @@ def test_resetting_the_epochs_lets_a_trainer_fit_again():
     fitted.fit_loop.epoch_progress.reset()
     fitted.fit(fitted.lightning_module, DataLoader(POINTS, 2))
     assert (fitted.current_epoch, fitted.global_step) == (2, 16)
+
+
+def test_logged_metrics_has_step_values_that_were_not_due_for_the_log():
+    fitted = fit(log_every_n_steps=50)
+    torch.testing.assert_close(fitted.logged_metrics, fitted.callback_metrics)

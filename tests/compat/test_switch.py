@@ -19,7 +19,7 @@ SWITCH = ["-m", "accel", "run", "--lightning"]
 COMPARED = [
     "stochastic_weight_averaging",
     "resumed_averaging",
-    "mixins",
+    "mixins_and_environment",
     "pruning",
     "spike_and_exception",
     "private_overrides",

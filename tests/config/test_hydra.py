@@ -155,3 +155,14 @@ def test_ranks_agree_on_the_output_folder(groups, write, launcher):
     in_new_process("fit", TRAIN, "trainer.devices=2", "hydra.run.dir=at${now:%f}", launcher=launcher)
     first, second = sorted(Path().glob("at*.?"))
     assert first.stem == second.stem
+
+
+@pytest.mark.slow
+def test_a_template_on_lightning_loads_the_objects_that_it_saved(write):
+    pytest.importorskip("lightning")
+    code = Path(project.__file__).read_text().replace("import accel", "import lightning as accel")
+    code = code.replace("accel.", "accel.Lightning").replace("self.make,", "self.save_hyperparameters(); self.make,")
+    write({"a.yaml": FLAT.replace("seed: 7", "seed: null").replace("project.", "own."), "own.py": code})
+    in_new_process("fit", "a.yaml", "hydra.run.dir=run")
+    in_new_process("fit", "a.yaml", "hydra.run.dir=run", "ckpt_path=last", "weights_only=False", "trainer.max_epochs=2")
+    assert Path("run/best/epoch=1-step=2.ckpt").exists()

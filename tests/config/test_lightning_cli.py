@@ -11,6 +11,7 @@ import yaml
 import accel
 from accel.cli import main
 from accel.config.loading import load_config
+from accel.profilers import SimpleProfiler
 from tests.cli.helpers import in_new_process, refusal, results
 from tests.config import project
 
@@ -204,3 +205,17 @@ def test_a_flag_takes_json_without_spaces(write, capsys):
     flags = '--model={"class_path":"project.Model","init_args":{"sizes":[2,3]}}', '--trainer.max_time={"minutes":3}'
     config = printed(capsys, "a.yaml", *flags)
     assert (config["model"]["init_args"], config["trainer"]["max_time"]) == ({"sizes": [2, 3]}, {"minutes": 3})
+
+
+@pytest.mark.parametrize("name", ["SimpleProfiler", "lightning.pytorch.profilers.SimpleProfiler"])
+def test_a_class_may_stand_where_a_word_could(write, capsys, name):
+    write({"a.yaml": BASE})
+    printed(capsys, "a.yaml", f"--trainer.profiler={name}", "--trainer.strategy=DDPStrategy")
+    trainer = load_config(["printed.yaml"]).build_trainer()
+    assert (type(trainer.profiler), type(trainer.strategy)) == (SimpleProfiler, accel.strategies.DDPStrategy)
+
+
+def test_a_schedule_in_json_has_whole_numbers_as_keys(write):
+    write({"a.yaml": BASE})
+    flags = ["trainer.callbacks+=GradientAccumulationScheduler", 'trainer.callbacks.scheduling={"0": 4, "2": 1}']
+    assert load_config(["a.yaml"], flags).build_trainer().callbacks[0].scheduling == {0: 4, 2: 1}
