@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from accel.accelerators import Accelerator, CPUAccelerator
+from accel.accelerators import Accelerator
 from accel.simulation.card import KINDS
 from accel.testing import apart, probe, workloads
 from accel.testing.conformance import rank_count
@@ -24,9 +24,10 @@ def meaning(accelerator: Accelerator) -> str:
             "Simulated on the CPU: a pass shows that accel's code for this device keeps the device's rules. It shows "
             "nothing about a card, its driver, its compiler or its speed."
         )
-    if isinstance(accelerator, CPUAccelerator):
-        return "Measured on this machine's CPU, where devices are processes. It shows nothing about any card."
-    return "Measured on this device, with the software that the report lists."
+    return (
+        f"Measured on this machine's {accelerator.name()}, with the software that the report lists. It shows nothing "
+        "about any other kind of device."
+    )
 
 
 def _check_fsdp(accelerator: Accelerator) -> str:

@@ -67,7 +67,7 @@ def test_a_check_that_hangs_is_ended_and_reported(capsys, monkeypatch):
     assert main(["devices", "cpu", "--check", "--time-limit", "1", "--report", "report.json"]) == 1
     listing, report = capsys.readouterr().out, json.loads(Path("report.json").read_text())
     assert "FAIL  collectives: no result in" in listing and "FAIL  speed: not run" in listing
-    assert "pass  agreement" in listing and "It shows nothing about any card" in listing
+    assert "pass  agreement" in listing and "Measured on this machine's cpu" in listing
     assert not report["passed"] and not any("accel.testing" in str(p.cmdline()) for p in psutil.Process().children())
 
 
