@@ -315,7 +315,25 @@ def tracing(**more: Any) -> AbstractContextManager[Any]:
     dynamo, stack = import_module("torch._dynamo").config, ExitStack()
     stack.enter_context(dynamo.patch({key: value for key, value in (_TRACING | more).items() if hasattr(dynamo, key)}))
     stack.enter_context(import_module("torch._inductor.config").patch(fallback_random=True))
+    # Dynamo would repeat the first draws of a `random.Random` for ever. This way they break the graph.
+    generators = getattr(import_module("torch._dynamo.variables.misc"), "RandomVariable", None)
+    if generators is not None and (accepts := vars(generators).get("is_supported_random_obj")):
+        generators.is_supported_random_obj = staticmethod(lambda _: False)
+        stack.callback(setattr, generators, "is_supported_random_obj", accepts)
     return stack
+
+
+def deferred_effects() -> tuple[set[int], bool] | None:
+    """For a backend: what the traced code does only after its graph has run. None if torch does not tell.
+
+    That is the ids of the objects that it changes, and whether it puts a hook on an input's gradient.
+    """
+    try:
+        effects = import_module("torch._dynamo.symbolic_convert").InstructionTranslator.current_tx().output.side_effects
+        changed = {key for key, variable in effects.id_to_variable.items() if effects.is_modified(variable)}
+        return changed, bool(effects.tensor_hooks)
+    except AttributeError:
+        return None
 
 
 def compile_errors() -> tuple[type[Exception], ...]:

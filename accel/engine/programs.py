@@ -38,16 +38,26 @@ class CannotCompile(Exception):
         self.hopeless = hopeless
 
 
+class StaleArguments(CannotCompile):
+    """The function changes an object from which its arguments were worked out."""
+
+
 class Program:
     """A function that runs as one graph or not at all. It takes `(parameters, kept, batch, ...)`.
 
     `parameters` are the only tensors that may need gradients, and `kept` holds others that outlive a step.
+    `sources` gives the objects that `kept` was read from.
     """
 
     def __init__(
-        self, function: Any, accelerator: Accelerator, device: torch.device, announce: Callable[[Change], None]
+        self,
+        function: Any,
+        accelerator: Accelerator,
+        device: torch.device,
+        announce: Callable[[Change], None],
+        sources: Callable[[], list[Any]],
     ) -> None:
-        self._accelerator, self._device, self._announce = accelerator, device, announce
+        self._accelerator, self._device, self._announce, self._read_sources = accelerator, device, announce, sources
         # Dynamo files programs, and what it has seen change, under a function's code and name. No two runs share them.
         name = f"{function.__name__}_{next(_numbers)}"
         function = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
@@ -58,6 +68,7 @@ class Program:
         self._shapes: set[tuple[Any, ...]] = set()
         self._in_a_row = self._graphs = 0
         self._parameters: set[int] = set()
+        self._sources: set[int] = set()
         self._replays = accelerator.replays_graphs(device)
         self._refusal: CannotCompile | None = None
 
@@ -73,6 +84,7 @@ class Program:
             reason = f"the step keeps reading new Python values that need a program each ({shorten(cause, 160)})"
             raise CannotCompile(reason, hopeless=True)
         self._parameters, lasting = set(map(id, parameters)), _tensors(kept)
+        self._sources = set(map(id, self._read_sources())) if kept else set()
         graphs, shapes, self._refusal = self._graphs, len(self._shapes), None
         counters = ",".join(filter(None, [torch.compiler.config.dynamic_sources, _COUNTERS]))
         try:
@@ -128,6 +140,13 @@ class Program:
         # Dynamo writes `loss.backward()` as a call of `grad` with `allow_unused`.
         if any("allow_unused" in options and not options.get("create_graph") for options in passes[:-1]):
             return CannotCompile("the step runs a backward pass of its own")
+        if (effects := internals.deferred_effects()) is None:
+            return CannotCompile(f"torch {torch.__version__} does not tell what else the step changes")
+        changed, adds_hooks = effects
+        if adds_hooks:
+            return CannotCompile("the step puts a hook on a parameter's gradient")
+        if self._sources & {*changed, *map(id, inputs)}:
+            return StaleArguments("training_step changes the optimizer or the Trainer")
         return None
 
 
@@ -156,7 +175,9 @@ def compile_forward(method: Callable[..., Any], backend: Any, announce: Callable
 
     @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with internals.tracing():
+        with internals.tracing(
+            suppress_errors=True
+        ):  # Where Dynamo itself fails, it warns and runs that part as it is.
             return compiled(*args, **kwargs)
 
     return call

@@ -84,6 +84,11 @@ class Updates:
             self._numbers = torch.tensor(rows, dtype=self._dtype, device="cpu").to(self._device, non_blocking=True)
         return self._rules, self._current_states(), self._numbers, clipping
 
+    def sources(self) -> list[Any]:
+        """The objects that `arguments` reads."""
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        return [optimizer, optimizer.state, groups, *groups, *(value for group in groups for value in group.values())]
+
     def _current_states(self) -> list[list[State]]:
         """Hashing tensors is slow, so the last answer stands while the optimizer holds the same objects."""
         groups, known = self.optimizer.param_groups, self.optimizer.state
@@ -171,11 +176,16 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _with_decay(gradient: Tensor, weights: Tensor, decay: Tensor) -> Tensor:
+    """A weight may be infinite, as a forbidden transition's is, and zero times that is NaN."""
+    return torch.where(decay == 0, gradient, gradient + weights * decay)
+
+
 def _sgd(members: list[Any], rule: Rule, numbers: Tensor) -> None:
     lr, decay, momentum, undampened, _ = numbers.unbind()
     for parameter, gradient, state in members:
         weights = _wide(parameter)
-        change = _wide(-gradient if rule.maximize else gradient) + weights * decay
+        change = _with_decay(_wide(-gradient if rule.maximize else gradient), weights, decay)
         if rule.momentum:
             if (buffer := state.get("momentum_buffer")) is None:
                 velocity = change
@@ -197,7 +207,7 @@ def _adam(members: list[Any], rule: Rule, numbers: Tensor) -> None:
         if rule.decoupled:
             weights = weights * decay
         else:
-            gradient = gradient + weights * decay
+            gradient = _with_decay(gradient, weights, decay)
         first = _wide(state["exp_avg"])
         first = first + (gradient - first) * first_rate
         second = _wide(state["exp_avg_sq"]) * second_kept + gradient * gradient * second_rate

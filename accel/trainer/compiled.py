@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from accel import internals
 from accel.engine.plan import forward_only
-from accel.engine.programs import NOT_COMPILED, CannotCompile, Program
+from accel.engine.programs import NOT_COMPILED, CannotCompile, Program, StaleArguments
 from accel.engine.updates import Updates, update
 from accel.notices import Change
 from accel.strategies.base import parameters_of
@@ -35,7 +35,7 @@ class CompiledStep:
         self._run, self._engine, self._fallback = run, run.engine, forward
         engine, device = run.engine, run.strategy.root_device
         self._step_program, self._update_program = (
-            timed(run, action, Program(function, engine.accelerator, device, engine.announce))
+            timed(run, action, Program(function, engine.accelerator, device, engine.announce, self._sources))
             for action, function in (("compiled step", _step), ("optimizer", _update))
         )
         self._method = fitted(run.module.training_step, 2)
@@ -62,6 +62,14 @@ class CompiledStep:
         found = (name for name in names if run.hooks.of_callbacks(name) or overrides(run.module, name, Module))
         return next((f"{name} {what}" for name in found), None)
 
+    def _sources(self) -> list[Any]:
+        assert self._updates is not None
+        return [self._run.trainer, *self._updates.sources()]
+
+    def _leave_out_update(self, reason: str) -> None:
+        self._may_update = False
+        self._engine.announce(Change("compile", "step", "forward and backward, without the update", reason))
+
     def _fall_back(self, error: CannotCompile | None) -> None:
         """For the rest of this `fit`. Without an error, the Plan has the reason already."""
         self._joins = self._may_update = False
@@ -87,9 +95,9 @@ class CompiledStep:
         hooks = internals.gradient_hooks(parameters) if is_whole_window and not obstacle else ()
         if hooks and any(getattr(hook, "__self__", None) is not self._engine.step.local for hook in hooks):
             obstacle = "a parameter has a hook on its gradient"
+        self._may_update = True
         if obstacle:
-            self._engine.announce(Change("compile", "step", "forward and backward, without the update", obstacle))
-        self._may_update = not obstacle
+            self._leave_out_update(obstacle)
         return is_whole_window and not obstacle
 
     def whole_step(self, batch: Any, batch_idx: int) -> dict[str, Any] | None:
@@ -120,7 +128,7 @@ class CompiledStep:
             gradients = self._update_program(self._parameters, self._update_arguments(), (), gradients)
         except CannotCompile as error:
             self._update_obstacle = str(error)
-            self._engine.announce(Change("compile", "step", "forward and backward, without the update", str(error)))
+            self._leave_out_update(str(error))
             return False
         self._finish_update(gradients)
         return True
@@ -133,6 +141,9 @@ class CompiledStep:
             else:
                 with self._default_dtype():
                     result = self._step_program(*everything)
+        except StaleArguments as error:
+            self._update_obstacle = str(error)
+            return self._leave_out_update(str(error))
         except CannotCompile as error:
             return self._fall_back(error)
         self._run.metrics.log_traced()

@@ -287,7 +287,72 @@ def physics(self, batch):
     return F.mse_loss(slope, batch[0]) * (2 if outputs.sum() > 0 else 1)
 
 
+def editing(edit, optimizer=partial(SGD, lr=0.1, momentum=0.9)):  # noqa: B008
+    """A step that calls `edit(trainer, module)` at one batch."""
+
+    def training_step(self, batch):
+        if self.trainer.is_last_batch:
+            edit(self.trainer, self)
+        return self.loss(batch)
+
+    return partial(small(training_step=training_step), optimizer)
+
+
+@slow
+@needs_whole_steps
+@pytest.mark.parametrize(
+    "make",
+    [
+        editing(set_option(lr=0.5)),
+        editing(CHANGES["clipping"]),
+        editing(CHANGES["a cleared state"]),
+        editing(lambda run, _: run.optimizers[0].param_groups[0]["lr"].mul_(3), lambda p: SGD(p, torch.tensor(0.1))),
+    ],
+)
+def test_the_update_follows_what_the_step_itself_changes(make):
+    (change,) = fallbacks(compare(make, max_epochs=1))
+    assert "training_step changes the optimizer" in change
+
+
+@slow
+@needs_whole_steps
+@pytest.mark.parametrize("optimizer", [SGD, Adam])
+def test_an_infinite_weight_stays_so(optimizer):
+    class Masked(Small):
+        def __init__(self):
+            super().__init__(optimizer)
+            self.mask = nn.Parameter(torch.tensor([0, -torch.inf]))
+
+        def training_step(self, batch):
+            return (self(batch[0]) + self.mask).logsumexp(1).mean()
+
+    assert not fallbacks(compare(Masked))
+
+
+@slow
+def test_a_step_reads_what_it_has_just_logged():
+    def training_step(self, batch):
+        self.log("loss", loss := self.loss(batch))
+        return loss / self.trainer.callback_metrics["loss"]
+
+    compare(small(training_step=training_step), size=24, max_epochs=1)
+
+
+def with_own_generator():
+    def training_step(self, batch):
+        return self.loss(batch) * self.generator.random()
+
+    return small(training_step=training_step, generator=random.Random(0))()
+
+
+def freezing(self, batch, batch_idx):
+    self.net[0].requires_grad_(batch_idx != 2)
+    return self.loss(batch)
+
+
 OBSTACLES = {
+    "puts a hook": (editing(hook_gradient), {"max_epochs": 1, "size": 64}),
+    "the step is not one graph (test_compiled_step.py:": (with_own_generator, {}),
     "RMSprop is none of": (partial(Small, RMSprop), {}),
     "on_before_optimizer_step": (small(on_before_optimizer_step=halve_gradients), {}),
     "on_after_backward": (small(on_after_backward=halve_gradients), {}),
@@ -314,6 +379,11 @@ def test_what_cannot_be_captured_still_happens_and_the_plan_says_why(reason):
     (change,) = fallbacks(run)
     assert reason in change
     assert (run.accelerator.calls >= 8) != ("-> nothing" in change)
+
+
+@slow
+def test_a_step_that_dynamo_fails_on_still_runs():
+    assert fallbacks(compare(small(training_step=freezing), max_epochs=1))
 
 
 @slow
