@@ -84,6 +84,9 @@ def set_state_dict_metadata(state: Any, metadata: Any) -> None:
 
 # Tensors, autograd and devices.
 
+set_grad_enabled: Callable[[bool], Any] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
+"""The public one also builds a context manager."""
+
 
 def version(tensor: Tensor) -> int | None:
     """A counter that rises when the tensor is changed in place; None where torch keeps none.

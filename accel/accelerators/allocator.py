@@ -10,7 +10,8 @@ from accel.errors import MisconfigurationException
 
 VARIABLE = "ACCEL_KEEP_MEMORY"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# glibc's own threshold rises to this. Larger blocks stay mapped one by one, since they would fragment the heap.
+# glibc's own threshold rises to this. Larger blocks stay mapped one by one, since in the heap they make it
+# grow without bound: a small tensor that outlives its step, such as a kept loss, splits the space that they leave.
 _LARGEST_BLOCK = 32 * 2**20
 _MOST_KEPT = 2**30
 
@@ -40,7 +41,14 @@ def may_keep_memory() -> bool:
     return not is_tuned and _glibc() is not None
 
 
+@cache
+def _trim_before_forks() -> None:
+    """Else a loader's workers would hold on to the free pages, and the next step would write to copies of them."""
+    os.register_at_fork(before=lambda: _glibc().malloc_trim(0))
+
+
 def keep_memory() -> None:
+    _trim_before_forks()
     _glibc().mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK)
     _glibc().mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
 

@@ -19,6 +19,7 @@ from accel.engine.scaler import LossScaler
 from accel.engine.zero_weight import clearing_nans, discarding_gradients
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.notices import warn
+from accel.strategies import SingleDeviceStrategy
 from accel.strategies.base import Strategy, parameters_of
 
 _NOTHING = nullcontext()
@@ -140,11 +141,13 @@ class Step:
     def _run_backward(
         self, loss: Tensor | None, parameters: list[Tensor], counts: bool, factor: float | None, args: Any, kwargs: Any
     ) -> None:
-        with _NOTHING if factor is None else self.strategy.reducing_gradients(parameters, factor):
-            if loss is None:
-                return
-            with _NOTHING if counts else self._leaving_no_trace(loss, parameters):
-                self.strategy.backward(loss, self.optimizers[0] if len(self.optimizers) == 1 else None, *args, **kwargs)
+        strategy, optimizer = self.strategy, self.optimizers[0] if len(self.optimizers) == 1 else None
+        if counts and factor == 1 and loss is not None and type(strategy) is SingleDeviceStrategy:
+            return strategy.backward(loss, optimizer, *args, **kwargs)  # Nothing to reduce, scale or undo.
+        with _NOTHING if factor is None else strategy.reducing_gradients(parameters, factor):
+            if loss is not None:
+                with _NOTHING if counts else self._leaving_no_trace(loss, parameters):
+                    strategy.backward(loss, optimizer, *args, **kwargs)
 
     def _leaving_no_trace(self, loss: Tensor, parameters: list[Tensor]) -> Any:
         if self.topology.world_size == 1 and not self.strategy.sharded:

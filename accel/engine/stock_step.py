@@ -19,22 +19,27 @@ def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
     if options or not _is_plain(optimizer):
         return fusion.step(optimizer, options)
     was_enabled, groups = torch.is_grad_enabled(), optimizer.param_groups
-    # On the host torch decides against `foreach` anew in each step.
-    undecided = [each for each in groups if each.get("foreach", False) is None and _is_on_host(each)]
-    torch.set_grad_enabled(False)
+    internals.set_grad_enabled(False)
     try:
-        if type(optimizer) is SGD and len(undecided) == len(groups) and all(map(_only_descends, groups)):
+        if type(optimizer) is SGD and all(map(_only_descends, groups)):
             _descend(groups)
         else:
-            for group in undecided:
-                group["foreach"] = False
-            _unwrapped(type(optimizer).step)(optimizer)
+            _step_unwrapped(optimizer)
     finally:
-        torch.set_grad_enabled(was_enabled)
-        for group in undecided:
-            group["foreach"] = None
+        internals.set_grad_enabled(was_enabled)
     internals.mark_stepped(optimizer)
     return None
+
+
+def _step_unwrapped(optimizer: Optimizer) -> None:
+    undecided = list(filter(_would_loop, optimizer.param_groups))
+    for group in undecided:
+        group["foreach"] = False
+    try:
+        _unwrapped(type(optimizer).step)(optimizer)
+    finally:
+        for group in undecided:
+            group["foreach"] = None
 
 
 @cache
@@ -54,13 +59,15 @@ def _is_plain(optimizer: Optimizer) -> bool:
     return not fusion.is_observed(optimizer) and is_stock(optimizer)
 
 
-def _is_on_host(group: dict[str, Any]) -> bool:
-    return all(type(parameter) is Parameter and parameter.is_cpu for parameter in group["params"])
+def _would_loop(group: dict[str, Any]) -> bool:
+    """Torch decides against `foreach` anew in each step, if any parameter that has a gradient is on the host."""
+    last = group["params"][-1] if group["params"] else None
+    return group.get("foreach", False) is None and type(last) is Parameter and last.is_cpu and last.grad is not None
 
 
 def _only_descends(group: dict[str, Any]) -> bool:
     extras = group["momentum"] or group["weight_decay"] or group["maximize"] or group["fused"]
-    return not extras and type(group["lr"]) is float
+    return not extras and type(group["lr"]) is float and _would_loop(group)
 
 
 def _descend(groups: list[dict[str, Any]]) -> None:

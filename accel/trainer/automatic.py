@@ -27,7 +27,7 @@ _OWN_BACKWARD = "Use torch.autograd.grad, add that loss to the one returned, or 
 class AutomaticOptimization(Optimization):
     def __init__(self, run: "RunState", flags: Callable[[], tuple[float, ...]]) -> None:
         super().__init__(run)
-        self._flags = flags
+        self._flags = flags if run.strategy.world_size > 1 else tuple  # One rank sends none.
         self._before_zero_grad = run.hooks.get("on_before_zero_grad")
         self._own_step, self._own_zeroing, self._own_clipping = (
             overrides(run.module, name, Module)
@@ -53,16 +53,23 @@ class AutomaticOptimization(Optimization):
             return self._outputs, True
         if opens:
             self._batches.clear()
-        if self._own_step or self.step.may_call_closure(optimizer):
+        if needs_closure := self._own_step or self.step.may_call_closure(optimizer):
             self._batches.append((batch, batch_idx, deal))
-        if not closes:
+        if closes and needs_closure:
+            self._step_with_closure(optimizer, batch, batch_idx, deal, opens)
+        else:
             self._forward_and_backward(batch, batch_idx, deal, opens, closes)
-            return self._outputs, False
+            if closes:
+                self.update(optimizer, None, {})
+        if closes and self.step.scaler:
+            self.step.scaler.update()
+        return self._outputs, closes
 
+    def _step_with_closure(self, optimizer: Any, batch: Any, batch_idx: int, deal: Round, opens: bool) -> None:
         def closure() -> Tensor | None:
             if self._outputs is not None:
                 return self._evaluate_again()
-            self._forward_and_backward(batch, batch_idx, deal, opens, closes)
+            self._forward_and_backward(batch, batch_idx, deal, opens, True)
             return self._window_loss()
 
         if self._own_step and optimizer is not None:
@@ -71,14 +78,11 @@ class AutomaticOptimization(Optimization):
                 raise MisconfigurationException("optimizer_step must call optimizer.step(closure=optimizer_closure).")
         else:
             self.update(optimizer, closure, {})
-        if self.step.scaler:
-            self.step.scaler.update()
-        return self._outputs, True
 
     def _run_whole_step(self, compiled: CompiledStep, batch: Any, batch_idx: int, deal: Round) -> bool:
         """False if the update is still to come. `training_step` then gives what the program has computed."""
         window, progress, weight = self.window, self.progress, weight_of(deal)
-        if not compiled.begin(self._optimizer, window.size == 1 and weight > 0):
+        if not compiled.begin(self._optimizer, window.size == window.batches_in_last == 1 and weight > 0):
             return False
         if (outputs := compiled.whole_step(batch, batch_idx)) is None:
             return False

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 PROGRAM = """
-import psutil, torch
+import os, psutil, torch
 from tests import toys
 
 def resident():
@@ -25,6 +25,11 @@ class Freeing(toys.Regression):
         self.before = resident()
         torch.ones(30 * 2**18)
         self.kept = resident() - self.before
+        if not os.fork():
+            os._exit(0)
+        os.wait()
+        assert resident() - self.before < 10
+        torch.ones(30 * 2**18)
 
 model = toys.fitted(Freeing(), toys.loader())
 print(model.kept, resident() - model.before)
@@ -46,8 +51,8 @@ def test_an_unknown_value_is_refused(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keeps", [0, 1])
-def test_a_freed_tensor_stays_until_the_run_ends(keeps):
+def test_a_freed_tensor_stays_until_a_fork_or_the_end_of_the_run(keeps):
     environment = {**os.environ, "PYTHONPATH": str(Path(toys.__file__).parents[1]), "ACCEL_KEEP_MEMORY": str(keeps)}
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True)
     kept, left = map(float, output.split())
-    assert (kept > 20) == keeps and left < 10
+    assert (kept > 20) == keeps and (left < 10 or not keeps)
