@@ -7,7 +7,7 @@ from itertools import accumulate, chain, islice, takewhile, tee
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, TensorDataset, default_collate, default_convert, get_worker_info
 
 from accel.data.dealing import Dealing
 from accel.data.generators import generators_in, get_state, parts_of, reseed, set_state
@@ -118,7 +118,8 @@ class IndexedSource(Source):
             return None
         dataset, collate = loader.dataset, loader.collate_fn
         if not self._batched:
-            return lambda index: collate(dataset[index])
+            convert = _converted if collate is default_convert else collate
+            return lambda index: convert(dataset[index])
         if type(dataset) is TensorDataset and collate is default_collate:
             return lambda indices: _rows(dataset, indices)
         if fetch_many := getattr(dataset, "__getitems__", None):
@@ -184,6 +185,11 @@ def _rows(dataset: TensorDataset, indices: Sequence[Any]) -> list[torch.Tensor]:
         return default_collate([dataset[index] for index in indices])
     rows = torch.tensor(indices, device="cpu")
     return [tensor[rows].contiguous() for tensor in dataset.tensors]
+
+
+def _converted(item: Any) -> Any:
+    """`default_convert`, which is slow to find that a tuple of tensors only becomes a list."""
+    return list(item) if type(item) is tuple and set(map(type, item)) == {torch.Tensor} else default_convert(item)
 
 
 class _Feed:

@@ -208,6 +208,7 @@ class TrainerProperties:
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
+        self.run_state.metrics.log_traced()  # A compiled step may read what it has just logged.
         return self.run_state.metrics.latest
 
     @property
@@ -216,6 +217,7 @@ class TrainerProperties:
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
+        self.run_state.metrics.log_traced()
         return {name: float(value) for name, value in self.run_state.metrics.bar.items()}
 
     @property
