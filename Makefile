@@ -3,16 +3,16 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-slow test-xla test-vgf test-ecosystem lint bench
+.PHONY: demo test test-slow test-xla test-vgf test-ecosystem test-cluster lint bench
 
 demo: .venv/.core
 	$(BIN)/accel fit text
 
 test: .venv/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "not slow and not xla and not vgf and not ecosystem"
+	$(PYTEST) -n 2 --dist loadfile -m "not slow and not xla and not vgf and not ecosystem and not cluster"
 
 test-slow: .venv/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "slow and not xla and not vgf and not ecosystem"
+	$(PYTEST) -n 2 --dist loadfile -m "slow and not xla and not vgf and not ecosystem and not cluster"
 
 test-xla:
 	bash scripts/test-xla.sh
@@ -22,6 +22,9 @@ test-vgf:
 
 test-ecosystem:
 	bash scripts/test-ecosystem.sh
+
+test-cluster: .venv/.dev
+	bash scripts/test-cluster.sh
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -48,6 +48,8 @@ class HPUAccelerator(TorchAccelerator):
         if devices == list(range(len(devices))):
             return  # The bridge takes any free card for one process, and goes by local rank for several.
         index, visible = devices[local_rank], os.environ.get("HABANA_VISIBLE_MODULES")
+        if not visible and len(set(devices)) < len(devices):
+            return  # Each process was shown other cards without their numbers, so an index names none.
         os.environ["HLS_MODULE_ID"] = visible.split(",")[index].strip() if visible else str(index)
 
     def setup_device(self, device: torch.device) -> None:

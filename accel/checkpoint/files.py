@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -98,14 +99,14 @@ def read_checkpoint(
         raise CheckpointError(f"Could not rebuild the values in {path}: {type(error).__name__}: {error}") from error
 
 
-def newest_checkpoint(*roots: Location) -> AnyPath | None:
+def newest_checkpoint(*roots: Location, wanted: Callable[[AnyPath], bool] | None = None) -> AnyPath | None:
     """The last-written checkpoint under `roots` that training can go on from. Says which newer ones it passes over.
 
     None means that training has not saved any. If it has, and all are damaged, this raises.
     """
     try:
         paths = {storage.absolute(path): path for root in roots for path in storage.find(any_path(root), ".ckpt")}
-        return _newest(list(paths.values()))
+        return _newest(list(filter(wanted, paths.values())))
     except StorageError as error:  # Starting afresh, or from an older one, would lose the run's progress.
         raise CheckpointError(f"Could not look for the last checkpoint: {error}") from None
 

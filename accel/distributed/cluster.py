@@ -2,8 +2,12 @@
 
 import os
 import re
+import socket
+import struct
 import sys
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from accel.errors import MisconfigurationException
@@ -20,6 +24,7 @@ _SIZE_OPTIONS = {
     "torchrun": "torchrun --nnodes={nodes} --nproc-per-node={devices}",
     "slurm": "srun --nodes={nodes} --ntasks-per-node={devices}",
     "mpi": "mpirun -n {world}, {devices} on each node",
+    "ray": "ScalingConfig(num_workers={world}), {devices} on each node",
     "environment": "WORLD_SIZE={world} LOCAL_WORLD_SIZE={devices}",
 }
 
@@ -27,7 +32,7 @@ _SIZE_OPTIONS = {
 @dataclass(frozen=True)
 class Cluster:
     launcher: str
-    """One of "accel", "torchrun", "slurm", "mpi", "environment" for variables set by anything else, or `PROGRAM`."""
+    """One of "accel", "torchrun", "slurm", "mpi", "ray", "environment" for any other's variables, or `PROGRAM`."""
     rank: int
     local_rank: int
     node_rank: int
@@ -63,6 +68,16 @@ def detect_cluster(environ: Mapping[str, str] = os.environ) -> Cluster | None:
     return cluster or _from_process_group()
 
 
+def count_nodes(num_nodes: object) -> int:
+    """What the argument `num_nodes` stands for."""
+    if isinstance(num_nodes, str) and num_nodes.strip().lower() == "auto":
+        cluster = detect_cluster()
+        return cluster.world_size // cluster.local_world_size if cluster and cluster.local_world_size else 1
+    if isinstance(num_nodes, bool) or not isinstance(num_nodes, int) or num_nodes < 1:
+        raise MisconfigurationException(f"num_nodes is a whole number from 1 up or 'auto', not {num_nodes!r}.")
+    return num_nodes
+
+
 def check_cluster(cluster: Cluster, devices: int, num_nodes: int) -> None:
     if cluster.launcher == PROGRAM:
         if cluster.world_size % devices or num_nodes not in (1, cluster.world_size // devices):
@@ -79,7 +94,7 @@ def check_cluster(cluster: Cluster, devices: int, num_nodes: int) -> None:
         remedy = "Give every node the same number of processes"
     elif (nodes := cluster.world_size // devices) != num_nodes:
         problem = f"num_nodes={num_nodes}, but the {cluster.world_size} process(es) were started on {nodes} node(s)"
-        remedy = f"Set num_nodes={nodes}"
+        remedy = f"Set num_nodes={nodes} or 'auto'"
     else:
         return
     options = _SIZE_OPTIONS.get(cluster.launcher, "a separate script")
@@ -92,8 +107,10 @@ def meeting_point(cluster: Cluster, environ: Mapping[str, str] = os.environ) -> 
     host, port = environ.get("MASTER_ADDR"), 29500
     if not host and cluster.world_size == cluster.local_world_size:
         host = "127.0.0.1"
-    if cluster.launcher == "slurm":
-        # Jobs, and steps of one job, can share a node. The range ends below Linux's ephemeral ports.
+    # Jobs, and steps of one job, can share a node. The range ends below Linux's ephemeral ports.
+    if cluster.launcher == "mpi" and (job := job_name(cluster, environ)):
+        port = 15000 + zlib.crc32(job.encode()) % 14000
+    elif cluster.launcher == "slurm":
         port = 15000 + (_number(environ, "SLURM_JOB_ID", 0) * 31 + _number(environ, "SLURM_STEP_ID", 0)) % 14000
         hosts = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
         host = host or _first_host(hosts or "")
@@ -108,19 +125,71 @@ def meeting_point(cluster: Cluster, environ: Mapping[str, str] = os.environ) -> 
     return host, port
 
 
+def job_name(cluster: Cluster, environ: Mapping[str, str] = os.environ) -> str:
+    """What the ranks of this job share and those of another do not. Empty where the launcher tells of nothing."""
+    if cluster.launcher == "slurm":
+        return f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
+    if cluster.launcher != "mpi":
+        return ""
+    # Open MPI 4 numbers its jobs in 16 bits, but also draws a key for each.
+    if name := environ.get("PMIX_NAMESPACE", "") + environ.get("OMPI_MCA_orte_precondition_transports", ""):
+        return f"{zlib.crc32(name.encode()):x}"
+    if sys.platform == "linux" and cluster.world_size == cluster.local_world_size:
+        # MPICH names no job, but one process on each node holds the other end of every rank's socket.
+        kind = socket.AF_UNIX, socket.SOCK_STREAM
+        with suppress(KeyError, ValueError, OSError), socket.fromfd(int(environ["PMI_FD"]), *kind) as link:
+            return str(struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+    return ""
+
+
+def array_task(environ: Mapping[str, str] = os.environ) -> int | None:
+    """This job's index in a SLURM job array."""
+    return _number(environ, "SLURM_ARRAY_TASK_ID") if environ.get("SLURM_ARRAY_TASK_ID", "").strip() else None
+
+
 def _from_torch_variables(environ: Mapping[str, str]) -> Cluster | None:
     if not (environ.get("RANK") and environ.get("WORLD_SIZE")):
         return None
     launcher = environ.get("ACCEL_LAUNCHER") or ("torchrun" if "TORCHELASTIC_RUN_ID" in environ else "environment")
     rank, world = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
+    if launcher == "environment" and _is_ray_train_worker():
+        launcher = "ray"
+    elif launcher == "environment" and (outer := _behind_wrapper(environ, rank, world)):
+        return outer
     local_size = _number(environ, "LOCAL_WORLD_SIZE", world if "LOCAL_RANK" in environ else 1)
-    node = _number(environ, "GROUP_RANK", rank // max(local_size, 1))
+    node = _number(environ, "NODE_RANK" if launcher == "ray" else "GROUP_RANK", rank // max(local_size, 1))
     return Cluster(launcher, rank, _number(environ, "LOCAL_RANK", 0), node, world, local_size)
 
 
-def _from_process_group() -> Cluster | None:
+def _behind_wrapper(environ: Mapping[str, str], rank: int, world: int) -> Cluster | None:
+    """The place that mpirun or srun gave, where a script has only copied it to RANK and WORLD_SIZE."""
+    # `srun bash wrapper.sh` names its job after the shell.
+    outer = _from_mpi(environ) or _from_slurm({**environ, "SLURM_JOB_NAME": ""})
+    if outer is None or outer.world_size != world:
+        return None
+    if environ.get("LOCAL_WORLD_SIZE"):  # The script describes the nodes itself, so it may arrange the ranks anew.
+        is_alike = _number(environ, "LOCAL_WORLD_SIZE") == outer.local_world_size and rank == outer.rank
+        return outer if is_alike and not environ.get("MASTER_ADDR") else None
+    if rank != outer.rank:
+        raise MisconfigurationException(
+            f"RANK={rank}, but {outer.launcher} started this process as rank {outer.rank}. Unset RANK, or export it "
+            "in each task and not before them. To number the ranks anew, also set LOCAL_RANK and LOCAL_WORLD_SIZE."
+        )
+    return outer
+
+
+def _is_ray_train_worker() -> bool:
+    ray = sys.modules.get("ray")
+    return ray is not None and "ray.train" in sys.modules and ray.is_initialized() and _has_process_group()
+
+
+def _has_process_group() -> bool:
     dist = sys.modules.get("torch.distributed")
-    if dist is None or not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+    return dist is not None and dist.is_available() and dist.is_initialized()
+
+
+def _from_process_group() -> Cluster | None:
+    if not _has_process_group() or (dist := sys.modules["torch.distributed"]).get_world_size() == 1:
         return None
     return Cluster(PROGRAM, dist.get_rank(), 0, 0, dist.get_world_size(), 0)
 

@@ -1,9 +1,11 @@
 """A thread on rank 0 that hears every rank, decides whether the run has failed, and says why, once.
 
 A rank's `alarm` opens a poll: the coordinator sends `ask` with the poll's number, each rank sends its `answer`, and
-the verdict is `carry on` or `stop`. Ranks also send `interrupted` and `leaving`, and are told when `someone left`.
+the verdict is `carry on` or `stop`. Ranks also send `interrupted` and `leaving`, and are told when `someone left`
+and when `all left`.
 """
 
+import errno
 import json
 import os
 import subprocess
@@ -18,6 +20,8 @@ from accel.distributed.diagnosis import Report, describe_exit, explain
 POLL = 2.0
 """Seconds for the other ranks to answer, or to raise the same exception, after the first report."""
 INTERRUPTED = 130
+CUT_OFF = "cannot be reached (the network link is cut, or its host is down)"
+_SILENCE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN)
 
 
 def send(link: Connection, kind: str, content: Any = None) -> None:
@@ -28,8 +32,8 @@ def send(link: Connection, kind: str, content: Any = None) -> None:
 def receive(link: Connection) -> tuple[str, Any]:
     try:
         return json.loads(link.recv_bytes())
-    except (EOFError, OSError):
-        return "closed", None
+    except (EOFError, OSError) as error:
+        return "cut" if getattr(error, "errno", None) in _SILENCE else "closed", None
 
 
 def show(message: str) -> None:
@@ -61,6 +65,7 @@ class Coordinator:
                 show(failure[0])
                 self._tell_all("stop", failure[1])
                 return
+        self._tell_all("all left")
 
     def _listen(self) -> tuple[str, int] | None:
         ranks = {link: rank for rank, link in self.links.items()}
@@ -73,8 +78,10 @@ class Coordinator:
                 if kind == "alarm" or poll == self._poll:  # An answer can cross with `carry on`.
                     self._hear(rank, Report(**report))
                 continue
-            if kind == "closed":
-                del self.links[rank]
+            if kind in ("closed", "cut"):
+                self.links.pop(rank).close()
+                if rank not in self.left and kind == "cut":
+                    return f"Rank {rank} {CUT_OFF}, so all ranks stop.", 1
                 if rank not in self.left and (status := self._status(rank)) != 0:
                     return f"Rank {rank} {describe_exit(status)}, so all ranks stop.", 1
             if not self.left:

@@ -34,6 +34,8 @@ class Report:
     """The traceback of an exception of its own, as opposed to one that another rank's absence caused."""
     lost_contact: str | None = None
     """The message of an exception of that other kind."""
+    exchanges: int = 0
+    """How many of accel's exchanges it has begun."""
 
     @property
     def waits(self) -> bool:
@@ -88,12 +90,14 @@ def explain(reports: dict[int, Report], left: dict[int, str], ranks: Sequence[in
     for rank, report in reports.items():
         if report.error:
             return f"Rank {rank} raised an exception, so all ranks stop.\n{report.error}"
+    ahead = _ahead(reports, has_silent=any(rank not in reports and rank not in left for rank in ranks))
     states: dict[str, list[int]] = {}
     for rank in ranks:
-        states.setdefault(left.get(rank) or _state(reports.get(rank)), []).append(rank)
+        state = left.get(rank) or _state(reports.get(rank))
+        states.setdefault(state + ", perhaps waiting for its device" * (rank in ahead), []).append(rank)
     lines = [f"  {name_ranks(group)}: {state}" for state, group in states.items()]
-    absent = [rank for rank in ranks if rank not in reports or not reports[rank].waits]
-    apart = sorted(rank for rank, report in reports.items() if report.exchange is None)
+    absent = [rank for rank in ranks if rank not in reports or not (reports[rank].waits or rank in ahead)]
+    apart = sorted(rank for rank, report in reports.items() if report.in_collective and not report.exchange)
     if left:
         headline = f"{name_ranks(left)} left while the others still needed it"
     elif absent:
@@ -107,6 +111,17 @@ def explain(reports: dict[int, Report], left: dict[int, str], ranks: Sequence[in
     if absent and not left:
         advice += " If the rank is only slow, raise the timeout: DDPStrategy(timeout=timedelta(hours=2))."
     return "\n".join([f"All ranks stop: {headline}.", *lines, advice])
+
+
+def _ahead(reports: dict[int, Report], has_silent: bool) -> set[int]:
+    """The ranks that stand outside any exchange, yet hold nobody up.
+
+    A device's collective returns before it has run, so a rank that waits for others is seen in its next read of the
+    device, such as `.item()`. It has then begun an exchange that another rank has not begun, or has not finished.
+    """
+    progress = {rank: (report.exchanges, report.exchange is None) for rank, report in reports.items()}
+    least = min(progress.values(), default=(0, False))
+    return {rank for rank, report in reports.items() if not report.waits and (has_silent or progress[rank] > least)}
 
 
 def _state(report: Report | None) -> str:

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from types import TracebackType
@@ -23,7 +23,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from accel.distributed.cluster import Cluster
-from accel.distributed.coordinator import INTERRUPTED, POLL, Coordinator, receive, send, show
+from accel.distributed.coordinator import CUT_OFF, INTERRUPTED, POLL, Coordinator, receive, send, show
 from accel.distributed.diagnosis import Report, describe_exit, explain, is_lost_contact, report_error, report_stack
 
 _GRACE = 3.0
@@ -43,6 +43,8 @@ class Membership:
         self._link: Connection | None = None
         self._coordinator: Coordinator | None = None
         self._exchange: str | None = None
+        self._exchanges = 0
+        self._watch_ended = threading.Event()
         self._waiting_since = self._timeout = self._verdict_due = _NEVER
         self._thread_id = threading.get_ident()
         self._sending = threading.Lock()
@@ -60,6 +62,7 @@ class Membership:
     @waiting.setter
     def waiting(self, exchange: str | None) -> None:
         self._exchange = exchange or self._exchange
+        self._exchanges += exchange is not None
         self._waiting_since = time.monotonic() if exchange else _NEVER
 
     def begin_run(self, timeout: timedelta) -> None:
@@ -114,7 +117,7 @@ class Membership:
     def _send(self, kind: str, report: Report | None = None, poll: int | None = None) -> None:
         with self._sending:
             if self._link:
-                send(self._link, kind, report and (poll, asdict(report)))
+                send(self._link, kind, report and (poll, asdict(replace(report, exchanges=self._exchanges))))
 
     def _report(self) -> Report:
         handled = sys._current_exceptions().get(self._thread_id)
@@ -126,8 +129,9 @@ class Membership:
 
     def _run(self, link: Connection) -> None:
         status = self._watch(link)
+        self._failed_status = status or self._failed_status
+        self._watch_ended.set()
         if status:
-            self._failed_status = status
             self._verdicts.put("stop")
             time.sleep(0.5 if status == INTERRUPTED else _GRACE)
             end_process(status, self._owns_store())
@@ -140,9 +144,11 @@ class Membership:
             kind, content = receive(link) if link in ready else ("", None)
             if kind == "stop":
                 return int(content or 1)
-            if kind == "closed":
-                if self.cluster.rank == 1 and not self._leaving:
-                    show(f"Rank 0 {describe_exit(None)}, so all ranks stop.")
+            if kind in ("closed", "cut", "all left"):
+                # Beyond a cut link nobody knows who else is there, so each host says it.
+                speaks = self.cluster.local_rank == 0 if kind == "cut" else self.cluster.rank == 1
+                if speaks and not self._leaving:
+                    show(f"Rank 0 {CUT_OFF if kind == 'cut' else describe_exit(None)}, so all ranks stop.")
                 return 0 if self._leaving else 1
             if kind == "ask" and self._verdict_due == _NEVER:
                 self._send("answer", self._report(), poll=content)
@@ -190,11 +196,18 @@ class Membership:
         try:
             if not self._failed_status:
                 self._leaving = True
+                # Launchers end the other ranks when one exits with an error, as after a signal. That would cut short
+                # what rank 0 still writes, and replace the status. So all leave together, and are then deaf to it.
+                is_launched = self.cluster.launcher != "accel"
+                if is_launched:
+                    signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 self._send("leaving")
                 if dist.is_initialized():
                     dist.destroy_process_group()
                 if self._coordinator:
                     self._see_others_out(self._coordinator)
+                if is_launched:
+                    self._watch_ended.wait()
         except KeyboardInterrupt:
             self._failed_status = INTERRUPTED
         if self._failed_status:

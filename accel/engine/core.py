@@ -36,7 +36,7 @@ class EngineCore:
         devices: Any,
         strategy: str | Strategy,
         precision: str | int | None,
-        num_nodes: int,
+        num_nodes: int | str,
         compile: bool | Literal["step"],
         fused_optimizers: bool,
         sync_batchnorm: bool,

@@ -45,7 +45,7 @@ class Engine:
         accelerator: str | Accelerator = "auto",
         strategy: str | Strategy = "auto",
         devices: list[int] | str | int = "auto",
-        num_nodes: int = 1,
+        num_nodes: int | Literal["auto"] = 1,
         precision: str | int | None = None,
         compile: bool | Literal["step"] = False,
         fused_optimizers: bool = True,

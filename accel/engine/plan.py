@@ -8,7 +8,7 @@ import torch
 from accel import internals
 from accel.accelerators import Accelerator
 from accel.accelerators import registry as accelerators
-from accel.distributed.cluster import Cluster, check_cluster, detect_cluster
+from accel.distributed.cluster import Cluster, check_cluster, count_nodes, detect_cluster
 from accel.engine.precision import dtype_of, parse_precision, with_dtype
 from accel.errors import MisconfigurationException, if_lightnings
 from accel.notices import Change
@@ -57,12 +57,11 @@ def make_plan(
     devices: Any = "auto",
     strategy: str | Strategy = "auto",
     precision: str | int | None = None,
-    num_nodes: int = 1,
+    num_nodes: int | str = 1,
     compile: bool | Literal["step"] = False,
 ) -> tuple[Plan, Strategy]:
     """Decide from the accelerator's answers alone: this builds no model, starts no process and moves no tensor."""
-    if isinstance(num_nodes, bool) or not isinstance(num_nodes, int) or num_nodes < 1:
-        raise MisconfigurationException(f"num_nodes is a whole number from 1 up, not {num_nodes!r}.")
+    num_nodes = count_nodes(num_nodes)
     if not isinstance(compile, bool) and compile != "step":
         raise MisconfigurationException(
             f"compile is False, True (the forward pass) or 'step' (with backward and the update), not {compile!r}."
@@ -129,9 +128,15 @@ def _choose_devices(hardware: Accelerator, devices: Any, cluster: Cluster | None
     launched = cluster.local_world_size if cluster and cluster.launcher != "accel" else 0
     if isinstance(devices, str) and devices.strip().lower() == "auto":
         devices = launched or hardware.default_device_count()
-    if launched > 1 and str(devices) == str(launched) and hardware.auto_device_count() == 1:
-        # A scheduler can show each process only its own device, which is then index 0 on every rank.
-        return None, hardware.get_parallel_devices(hardware.parse_devices(1)) * launched
+    if cluster and launched > 1 and str(devices) == str(launched):
+        # A scheduler can show each process only some of the node's devices, numbered from 0. torchrun shows all or one.
+        visible = hardware.auto_device_count()
+        if visible == 1 or (1 < visible < launched and cluster.launcher != "torchrun"):
+            parsed = hardware.parse_devices(visible)
+            own = hardware.get_parallel_devices(parsed)
+            turns = [rank % visible for rank in range(launched)]
+            indices = [parsed[turn] for turn in turns] if isinstance(parsed, list) else None
+            return indices, [torch.device(own[turn]) for turn in turns]
     parsed = hardware.parse_devices(devices)
     chosen = hardware.get_parallel_devices(parsed)
     if not chosen:

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from accel.distributed.cluster import count_nodes
 from accel.estimate import target as targets
 from accel.estimate.process import Load, try_out
 from accel.estimate.search import Search, Suggestion
@@ -110,7 +111,7 @@ def _with_config(target: Target | None, asked: dict[str, Any], memory: int | Non
         return targets.of_this_machine(asked, memory), notes
     devices = len(asked["devices"]) if isinstance(asked.get("devices"), list) else asked.get("devices")
     if isinstance(devices, int) and devices > 0:
-        if (count := devices * asked.get("num_nodes", 1)) == target.count:
+        if (count := devices * count_nodes(asked.get("num_nodes", 1))) == target.count:
             return replace(target, node_size=devices), notes
         notes.append(f"The config asks for {count} device(s). This estimate is for the {target.count} of --simulate.")
     return target, notes

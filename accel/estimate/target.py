@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import accel
 from accel.accelerators import registry
+from accel.distributed.cluster import count_nodes
 from accel.distributed.group import Group
 from accel.errors import MisconfigurationException
 from accel.simulation.card import KINDS, card
@@ -76,7 +77,7 @@ def of_this_machine(asked: dict[str, Any], memory: int | None) -> Target:
         )
     except MisconfigurationException as error:
         raise MisconfigurationException(f"{error} To estimate for other hardware, add --simulate NAME:COUNT.") from None
-    name, count = hardware.name(), len(devices) * asked.get("num_nodes", 1)
+    name, count = hardware.name(), len(devices) * count_nodes(asked.get("num_nodes", 1))
     if name in KINDS:
         memory = simulated(name, count, memory or hardware.get_device_stats(devices[0]).get("memory_total")).memory
     elif devices[0].type != "cpu":

@@ -14,6 +14,7 @@ import accel
 from accel import Callback, DataModule, Module, Trainer
 from accel.accelerators import registry
 from accel.callbacks import Checkpoint, DeviceStatsMonitor, ModelCheckpoint, ProgressBar, ThroughputMonitor, Timer
+from accel.distributed.cluster import count_nodes
 from accel.loggers import Logger
 from accel.testing import halves
 from accel.testing.gradients import GradientRecorder
@@ -118,7 +119,7 @@ def _has(accelerator: Any, devices: int) -> bool:
 
 def _asks_for_several(asked: dict[str, Any]) -> bool:
     devices, strategy = asked.get("devices", "auto"), asked.get("strategy", "auto")
-    if asked.get("num_nodes", 1) > 1:
+    if count_nodes(asked.get("num_nodes", 1)) > 1:
         return True
     if isinstance(devices, (list, tuple)):
         return len(devices) > 1

@@ -7,6 +7,7 @@ from accel.checkpoint import storage
 from accel.checkpoint.files import newest_checkpoint
 from accel.errors import MisconfigurationException
 from accel.notices import notice
+from accel.trainer.job_folders import of_this_task
 
 if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
@@ -41,7 +42,7 @@ def last_checkpoint(trainer: "Trainer") -> storage.AnyPath | None:
         from accel.compat.checkpoint_io import newest
 
         return newest(folders)
-    return newest_checkpoint(*folders)
+    return newest_checkpoint(*folders, wanted=of_this_task(folders))
 
 
 def locate(trainer: "Trainer", asked: Any) -> Any:

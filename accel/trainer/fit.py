@@ -23,6 +23,7 @@ from accel.trainer.data_wait import DataWait
 from accel.trainer.evaluate import Interrupted, evaluate
 from accel.trainer.finding import checkpoint_folders
 from accel.trainer.flags import Flags, validates_this_epoch, validation_interval
+from accel.trainer.job_folders import own_folder
 from accel.trainer.manual import ManualOptimization
 from accel.trainer.optimization import Optimization
 from accel.trainer.restoring import Saved
@@ -378,7 +379,9 @@ class FitLoop:
         if trainer.fast_dev_run:
             notice(f"Stopped by {name}.")
         else:
-            folders = checkpoint_folders(trainer) or [f"{trainer.default_root_dir}/checkpoints"]
+            folders = checkpoint_folders(trainer) or [
+                own_folder(trainer.strategy, f"{trainer.default_root_dir}/checkpoints")
+            ]
             wishes = {getattr(saver, "trainable_only", False) for saver in trainer.checkpoint_callbacks}
             options = {"trainable_only": True} if wishes == {True} else {}  # A subclass may lack the argument.
             try:

@@ -21,6 +21,7 @@ from accel.trainer.evaluate import evaluate, predict
 from accel.trainer.finding import apply_storage_options, locate
 from accel.trainer.fit import FitLoop
 from accel.trainer.hook_changes import undo_earlier_fits
+from accel.trainer.job_folders import check_visible, prepare_folders
 from accel.trainer.module import Module
 from accel.trainer.optimizer_config import check_default_stepping, parse_optimizers
 from accel.trainer.restoring import Saved, restore_model, restore_progress
@@ -37,6 +38,8 @@ def run(state: RunState, ckpt_path: Location, weights_only: bool | None, keep_pr
         _start_devices(state, stack)
         checkpoint = _open_checkpoint(state, ckpt_path, weights_only)
         call_setup_hooks(state)
+        if fitting:
+            prepare_folders(state.trainer)
         checkpoint = _place_module(state, checkpoint, stack)
         stack.callback(state.data.close)
         loop = _prepare_fit(state, Saved.of(checkpoint) if checkpoint else None, stack) if fitting else None
@@ -76,6 +79,7 @@ def _open_checkpoint(state: RunState, asked: Location, weights_only: bool | None
         path := communicator.on_rank_zero("finding the checkpoint", partial(locate, trainer, asked))
     ):
         state.loaded_from = str(path)
+        check_visible(state.strategy, path)
         checkpoint = state.strategy.load_checkpoint(path, weights_only)
         notice(f"{'Resuming from' if trainer.state.fn == 'fit' else 'Loading'} {path}")
         if trainer.state.fn == "fit":

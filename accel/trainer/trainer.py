@@ -45,7 +45,7 @@ class Trainer(TrainerProperties):
         accelerator: str | Accelerator = "auto",
         strategy: str | Strategy = "auto",
         devices: list[int] | str | int = "auto",
-        num_nodes: int = 1,
+        num_nodes: int | Literal["auto"] = 1,
         precision: str | int | None = None,
         logger: Logger | Iterable[Logger] | bool | None = None,
         callbacks: list[Callback] | Callback | None = None,

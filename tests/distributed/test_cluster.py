@@ -1,9 +1,12 @@
 import os
 import random
+from contextlib import nullcontext
 
 import pytest
 
-from accel.distributed.cluster import Cluster, check_cluster, detect_cluster, meeting_point
+from accel.accelerators import CUDAAccelerator
+from accel.distributed.cluster import Cluster, check_cluster, detect_cluster, job_name, meeting_point
+from accel.engine.plan import make_plan
 from accel.errors import MisconfigurationException
 
 
@@ -45,6 +48,20 @@ PLACES = {
     "MPICH, dealt round the nodes": (
         variables("PMI_RANK=1 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2"),
         Cluster("mpi", 1, 0, 1, 4, 2),
+    ),
+    "a wrapper under srun": (SRUN | variables("RANK=6 WORLD_SIZE=8"), Cluster("slurm", 6, 2, 1, 8, 4)),
+    "srun bash wrapper.sh": (
+        SRUN | variables("RANK=6 LOCAL_RANK=2 WORLD_SIZE=8 SLURM_JOB_NAME=bash"),
+        Cluster("slurm", 6, 2, 1, 8, 4),
+    ),
+    "a wrapper under mpirun": (OPEN_MPI | variables("RANK=3 WORLD_SIZE=4"), Cluster("mpi", 3, 1, 1, 4, 2)),
+    "a wrapper that numbers the ranks anew": (
+        SRUN | variables("RANK=1 LOCAL_RANK=1 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4"),
+        Cluster("environment", 1, 1, 0, 8, 4),
+    ),
+    "another launcher inside a task": (
+        SRUN | variables("RANK=1 LOCAL_RANK=1 WORLD_SIZE=2"),
+        Cluster("environment", 1, 1, 0, 2, 2),
     ),
     "a program that a rank started": (TORCHRUN | variables(f"ACCEL_RANK_PID={os.getppid()}"), None),
 }
@@ -116,3 +133,44 @@ def test_mpi_on_several_nodes_needs_an_address():
         meeting_point(cluster, OPEN_MPI)
     with pytest.raises(MisconfigurationException, match="MASTER_PORT=70000"):
         meeting_point(cluster, variables("MASTER_ADDR=head MASTER_PORT=70000"))
+
+
+def test_a_rank_exported_before_srun_is_refused():
+    with pytest.raises(MisconfigurationException, match="RANK=0, but slurm started this process as rank 6"):
+        detect_cluster(SRUN | variables("RANK=0 WORLD_SIZE=8"))
+
+
+def test_open_mpi_jobs_get_their_own_ports_and_names():
+    jobs = [OPEN_MPI | variables(f"MASTER_ADDR=head PMIX_NAMESPACE={name}") for name in (1804140545, 1804206081)]
+    assert len({meeting_point(detect_cluster(job), job) for job in jobs}) == 2
+    assert len({job_name(detect_cluster(job), job) for job in jobs}) == 2
+
+
+@pytest.mark.parametrize(("environ", "nodes"), [({}, 1), (TORCHRUN, 3), (SRUN, 2)])
+def test_the_number_of_nodes_can_be_left_to_the_launcher(monkeypatch, environ, nodes):
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    assert make_plan("cpu", num_nodes="auto")[0].num_nodes == nodes
+
+
+@pytest.mark.parametrize(
+    ("environ", "visible", "indices"),
+    [
+        (SRUN, 1, "0000"),
+        (SRUN, 2, "0101"),
+        (SRUN, 8, "0123"),
+        (TORCHRUN | variables("LOCAL_WORLD_SIZE=3"), 2, None),
+    ],
+)
+def test_a_task_takes_one_of_the_cards_that_it_sees(monkeypatch, environ, visible, indices):
+    class Cards(CUDAAccelerator):
+        auto_device_count = classmethod(lambda cls: visible)
+
+        def distributed_backend(self, device):
+            return "nccl"
+
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    with nullcontext() if indices else pytest.raises(MisconfigurationException, match="devices=3"):
+        plan, _ = make_plan(Cards(), num_nodes="auto")
+        assert plan.devices == tuple(f"cuda:{index}" for index in indices)

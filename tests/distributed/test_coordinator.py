@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 import pytest
 
 from accel.distributed.coordinator import Coordinator, receive, send
-from accel.distributed.diagnosis import Report
+from accel.distributed.diagnosis import Report, explain
 
 
 @pytest.fixture
@@ -45,3 +45,28 @@ def test_the_cause_is_shown_even_if_its_echo_comes_first(meeting, capfd):
     assert not coordinator.wait()
     assert receive(ranks[1]) == ["stop", 1]
     assert capfd.readouterr().err.split("\n")[1:] == ["Rank 1 raised an exception, so all ranks stop.", "the cause", ""]
+
+
+def test_the_ranks_hear_when_all_have_left(meeting):
+    _, ranks = meeting
+    send(ranks[1], "leaving")
+    assert receive(ranks[1])[0] == "someone left"
+    assert not ranks[1].poll()
+    send(ranks[0], "leaving")
+    assert receive(ranks[1])[0] == "all left"
+
+
+@pytest.mark.parametrize(
+    ("culprit", "headline"),
+    [
+        (Report("a hook", exchanges=6), "rank 2 did not come"),
+        (None, "rank 2 did not come"),
+        (Report("all_reduce", in_collective=True, exchanges=6), "rank 2 called a collective that the others did not"),
+        (Report("backward", "the sum", exchanges=7), "every rank waits"),
+    ],
+)
+def test_a_rank_that_waits_for_its_device_is_not_blamed(culprit, headline):
+    reports = {0: Report("loss.item()", exchanges=7), 1: Report("fit", "the next step", exchanges=8)}
+    message = explain(reports | ({2: culprit} if culprit else {}), {}, range(3))
+    assert message.startswith(f"All ranks stop: {headline}")
+    assert "rank 0: stood at loss.item(), perhaps waiting for its device" in message

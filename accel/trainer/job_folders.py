@@ -1,0 +1,137 @@
+"""Checkpoint folders on a cluster: one for each task of a job array, and a word where hosts do not share them."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from accel.checkpoint.storage import AnyPath, Location, absolute, any_path, is_url
+from accel.distributed.cluster import array_task
+from accel.errors import CheckpointError, on_all_ranks
+from accel.notices import notice, warn
+
+if TYPE_CHECKING:
+    from accel.strategies.base import Strategy
+    from accel.trainer.trainer import Trainer
+
+_OWNER_FILE = ".array_task"
+_CACHE_SECONDS = 5
+"""How long a network file system may take to show a new file."""
+
+
+def prepare_folders(trainer: "Trainer") -> None:
+    """All ranks call this together, once the callbacks have chosen their folders."""
+    strategy = trainer.strategy
+    if trainer.fast_dev_run or (array_task() is None and strategy.num_nodes == 1):
+        return
+    checked = set()
+    for saver in trainer.checkpoint_callbacks:
+        if folder := getattr(saver, "dirpath", None):
+            saver.dirpath = folder = own_folder(strategy, folder)  # type: ignore[attr-defined]
+            if strategy.num_nodes > 1 and not is_url(folder) and folder not in checked:
+                checked.add(folder)
+                _check_shared(strategy, Path(folder))
+
+
+def own_folder(strategy: "Strategy", folder: str) -> str:
+    """`folder`, or one inside it if it is that of another task of this job array. All ranks call this together."""
+    if (task := array_task()) is None:
+        return folder
+    return strategy.communicator.on_rank_zero("choosing the task's folder", partial(_claim, folder, task))
+
+
+def _claim(folder: str, task: int) -> str:
+    if _mark(any_path(folder), task):
+        return folder
+    own = _claim(absolute(any_path(folder) / f"task_{task}"), task)
+    notice(f"Another task of the job array saves to {folder}, so this one saves to {own}.")
+    return own
+
+
+def _mark(folder: AnyPath, task: int) -> bool:
+    """Makes the folder this task's, unless it is another's."""
+    file = folder / _OWNER_FILE
+    try:
+        if isinstance(file, Path):
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError), file.open("x", encoding="utf-8") as new:
+                new.write(str(task))
+        elif not file.exists():
+            file.create(str(task).encode())
+        return file.read_text("utf-8", "replace").strip() == str(task)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write checkpoints to {folder}: {error}. Choose another folder.") from error
+
+
+def of_this_task(roots: list[str]) -> Callable[[AnyPath], bool]:
+    """Returns a test of whether a checkpoint under `roots` is not that of another task of this job array."""
+    if (task := array_task()) is None:
+        return lambda path: True
+    tops, told = {absolute(root) for root in roots}, False
+
+    @cache
+    def owner(folder: str) -> str | None:
+        place = any_path(folder)
+        if (place / _OWNER_FILE).exists():
+            return (place / _OWNER_FILE).read_text("utf-8", "replace").strip()
+        return None if folder in tops or absolute(place.parent) == folder else owner(absolute(place.parent))
+
+    def is_own(path: AnyPath) -> bool:
+        nonlocal told
+        found = owner(absolute(path.parent)) in (None, str(task))
+        if not found and not told:
+            told = True
+            notice(
+                f"This is task {task} of a job array, so ckpt_path='last' passes over other tasks' checkpoints, such "
+                f"as {path}. To go on from those, unset SLURM_ARRAY_TASK_ID."
+            )
+        return found
+
+    return is_own
+
+
+def check_visible(strategy: "Strategy", checkpoint: Location) -> None:
+    """Stops all ranks if only some hosts have the file."""
+    if strategy.num_nodes == 1 or not isinstance(checkpoint, str | Path) or is_url(checkpoint):
+        return
+    path = Path(checkpoint).expanduser()
+    if strategy.communicator.broadcast("looking for the checkpoint", path.exists()) and (
+        hosts := _hosts_without(strategy, path)
+    ):
+        message = (
+            f"{hosts} cannot see the checkpoint {path}, so its folder is not shared. Every rank reads it: copy it "
+            "to each host, or keep checkpoints on a shared file system or at a URL."
+        )
+        raise on_all_ranks(CheckpointError(message))
+
+
+def _check_shared(strategy: "Strategy", folder: Path) -> None:
+    with ExitStack() as stack:
+        probe = None
+        if strategy.is_global_zero:
+            with suppress(OSError):  # Saving reports a folder that cannot be written.
+                nearest = next(each for each in (folder, *folder.absolute().parents) if each.is_dir())
+                (file := nearest / f".accel-probe-{os.urandom(8).hex()}").touch()
+                stack.callback(file.unlink, missing_ok=True)
+                probe = file
+        probe = strategy.communicator.broadcast("checking that the folder is shared", probe)
+        if probe and (hosts := _hosts_without(strategy, probe)):
+            warn(
+                f"The checkpoint folder {folder} is not shared with {hosts}. Every rank reads a checkpoint, and writes "
+                "its part of a sharded one, so this run could not resume. Use a shared file system or a URL."
+            )
+
+
+def _hosts_without(strategy: "Strategy", path: Path) -> str:
+    deadline = time.monotonic() + _CACHE_SECONDS
+    while (is_missing := strategy.local_rank == 0 and not path.exists()) and time.monotonic() < deadline:
+        with suppress(OSError):
+            os.listdir(path.parent)  # NFS then forgets that the file was missing.
+        time.sleep(0.2)
+    names = strategy.communicator.gather("looking for a file", socket.gethostname() if is_missing else None)
+    hosts = sorted(set(filter(None, names)))
+    return ", ".join(hosts[:8]) + f" and {len(hosts) - 8} more" * (len(hosts) > 8)

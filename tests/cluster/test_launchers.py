@@ -1,0 +1,81 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.job import COMMAND, STEPS, check_finished, hold_at, records
+from tests.cluster.manual import printed
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+
+
+def test_an_elastic_job_outlives_a_killed_worker_a_lost_host_and_a_new_one(network):
+    Path("train.py").write_text("from tests.cluster.job import fit\nfit()\n")
+    variable, *command, script = shlex.split(printed("--nnodes=1:").replace("\\\n", ""))
+    # The later options win. They make the job smaller, and the wait for more hosts shorter.
+    command += ["--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=9", "--rdzv-conf=last_call_timeout=5", script]
+    first, second, third = (network.host(f"node{number}") for number in (1, 2, 3))
+    seen = set()
+
+    def start_agent(host):
+        return host.start("env", variable, *command, ACCEL_HOST_TIMEOUT=10)
+
+    def new_workers(*hosts):
+        def held():
+            found = {each["host"]: each for each in records("held", world_size=len(hosts)) if each["life"] not in seen}
+            return found.keys() == {host.name for host in hosts} and found
+
+        workers = network.until(held, agents[:1])
+        seen.update(each["life"] for each in records("held"))
+        return workers
+
+    hold_at(3)
+    agents = [start_agent(first), start_agent(second)]
+    second.run("bash", "-c", f"kill -KILL {new_workers(first, second)['node2']['pid']}")
+    network.until(lambda: "Rank 1 died" in agents[0].output, agents)
+    hold_at(7)
+    assert new_workers(first, second)["node2"]["first_step"] >= 2
+
+    second.cut_link()
+    second.switch_off()
+    network.until(lambda: "Rank 1 cannot be reached" in agents[0].output, agents[:1])
+    hold_at(11)
+    assert new_workers(first)["node1"]["first_step"] >= 6
+
+    agents[1] = start_agent(third)  # It has counted no restarts, and the first agent two.
+    new_workers(first, third)
+    hold_at(STEPS)
+    for agent in agents:
+        agent.succeed()
+    assert all(each["first_step"] > 11 for each in check_finished(2))
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    ["mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none", "mpiexec.mpich"],
+    ids=["Open MPI", "MPICH"],
+)
+def test_two_mpi_jobs_on_one_node_never_meet(network, launcher):
+    host, rates = network.host("node1"), (0.01, 0.02)
+    hold_at(3)
+    jobs = []
+    for rate in rates:
+        Path(f"tmp{rate}").mkdir()  # Two Open MPI launchers can trip over each other as they make their folder.
+        variables = {"JOB_ROOT": f"job{rate}", "TMPDIR": Path(f"tmp{rate}").absolute()}
+        jobs.append(host.start(*launcher.split(), "-n", 2, *COMMAND, rate, **variables))
+    network.until(lambda: len(records("held")) == 4, jobs)
+    hold_at(STEPS)
+    for job, rate in zip(jobs, rates, strict=True):
+        job.succeed()
+        check_finished(2, rate)
+
+
+def test_the_trainer_and_the_engine_run_in_ray_train(network):
+    Path("example.py").write_text(printed("TorchTrainer"))
+    # With only loopback, since Ray looks for a route to a public address to learn its own.
+    host = network.host("alone", connected=False)
+    patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": 400, "RAY_worker_register_timeout_seconds": 400}
+    patience |= {"RAY_raylet_start_wait_time_s": 400, "RAY_agent_register_timeout_ms": 400_000}
+    output = host.start("python", "-m", "tests.cluster.on_ray", RAY_worker_niceness=0, **patience).succeed()
+    assert "all ranks stop" not in output
+    assert all(each["first_step"] == 4 for each in check_finished(2))

@@ -1,0 +1,52 @@
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import accel
+from accel.callbacks import ModelCheckpoint
+from tests.cluster.job import Model, weights_of
+
+ARGUMENTS = {"accelerator": "cpu", "precision": "64-true", "enable_progress_bar": False, "enable_model_summary": False}
+LAYOUTS = {
+    "a folder for each log": lambda: {},
+    "no logger": lambda: {"logger": False},
+    "one dirpath": lambda: {"callbacks": [ModelCheckpoint("saved", save_last=True)]},
+    "no ModelCheckpoint": lambda: {"enable_checkpointing": False},
+}
+
+
+class Preempted(Model):
+    def on_train_batch_start(self, batch, batch_idx):
+        super().on_train_batch_start(batch, batch_idx)
+        if self.global_step == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def fit(kind, task, **arguments):
+    torch.manual_seed(task)
+    model = kind(rate=0.01 * (task + 1))
+    accel.Trainer(max_steps=4, **ARGUMENTS, **arguments).fit(model, ckpt_path="last")
+    return model
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tasks_of_an_array_resume_their_own_runs(monkeypatch, layout):
+    unbroken = [weights_of(fit(Model, task, default_root_dir=f"alone/{task}")) for task in range(2)]
+    for task in range(2):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        with pytest.raises(SystemExit):
+            fit(Preempted, task, default_root_dir="shared", **LAYOUTS[layout]())
+    for task in range(2):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        model = fit(Model, task, default_root_dir="shared", **LAYOUTS[layout]())
+        assert (model.first_step, weights_of(model)) == (2, unbroken[task])
+
+
+def test_a_task_goes_on_from_a_run_that_was_in_no_array(monkeypatch):
+    with pytest.raises(SystemExit):
+        fit(Preempted, 0, logger=False)
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    assert fit(Model, 0, logger=False).first_step == 2
+    assert not list(Path().rglob("task_3"))
