@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-slow test-xla test-vgf test-ecosystem test-cluster lint bench
+.PHONY: demo test test-slow test-xla test-vgf test-ecosystem test-cluster lint docs bench
 
 demo: .venv/.core
 	$(BIN)/accel fit text
@@ -30,6 +30,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,44 +1,35 @@
-"""Runs the manual: each page's `python` blocks as one program, then its `$ accel` lines."""
+"""Runs the manual: each page's `python` blocks as one program, then its `$ accel` and `$ python` lines."""
 
 import re
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+from tests.manual import ROOT, blocks, commands, run, write_files
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXTS = {path.name: path.read_text("utf-8") for path in PAGES}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("$ accel ")]
-
-
-def run(*arguments):
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    assert result.returncode == 0, f"{arguments}\n{result.stdout}\n{result.stderr}"
+def run_page(text):
+    write_files(text)
+    if program := "\n".join(blocks(text, "python")):
+        Path("example.py").write_text(program, "utf-8")
+        run("python example.py")
+    return {command: run(command) for command in commands(text)}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") or commands(page)])
+@pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if blocks(text, "python") or commands(text)])
 def test_examples_run(page):
-    if program := "\n".join(blocks(page, "python")):
-        Path("example.py").write_text(program, "utf-8")
-        run("example.py")
-    for command in commands(page):
-        run("-m", *command)
+    outputs = run_page(TEXTS[page])
+    if page == "tutorial.md":  # It says that one process, two, and a resumed run end alike.
+        ends = [output for command, output in outputs.items() if re.search("=one$|devices=2", command)]
+        losses = [float(re.findall(r"val_loss\W+([\d.]+)", output)[-1]) for output in ends]
+        assert losses == pytest.approx([losses[0]] * 3, rel=1e-3)
 
 
 def test_links_lead_somewhere():
-    links = [
-        (path, link) for path in PAGES.values() for link in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text("utf-8"))
-    ]
+    links = [(path, link) for path in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", TEXTS[path.name])]
     assert links
     assert not [(path.name, link) for path, link in links if not (path.parent / link).exists()]
