@@ -436,6 +436,8 @@ _TWINS = {name: name for name in _ALIKE.split()} | {"get_memory_info": "mem_get_
 
 @checks(*each("torch.accelerator", _TWINS), on=("hpu", "xpu", "mps", "cpu"))
 def accelerator_twin(name):
+    if not hasattr(torch.accelerator, name):  # An older torch.
+        return "skipped"
     ours, cudas = getattr(torch.accelerator, name)(), getattr(torch.cuda, _TWINS[name])()
     if name == "memory_stats":
         assert ours.keys() == cudas.keys()
