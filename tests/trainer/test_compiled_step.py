@@ -140,6 +140,18 @@ def test_weights_and_accumulation(accumulate):
     assert (run.accelerator.graphs, fallbacks(run)) == (2, [])
 
 
+@slow
+@needs_whole_steps
+def test_a_resumed_window_keeps_its_gradients_when_the_accumulation_falls_to_one():
+    class Saver(accel.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch_idx == 0:
+                trainer.save_checkpoint("inside.ckpt")
+
+    fit(Small, accumulate_grad_batches=3, max_epochs=1, callbacks=[Saver()])
+    assert not fallbacks(compare(Small, ckpt_path="inside.ckpt", max_epochs=1))
+
+
 def set_option(**options):
     return lambda trainer, module: trainer.optimizers[0].param_groups[0].update(options)
 
