@@ -133,7 +133,7 @@ class AutomaticOptimization(Optimization):
 
     def _call_training_step(self, batch: Any, batch_idx: int) -> Any:
         """Gradients are cleared after a window's first step, so its own backward pass would count only in others."""
-        if self.window.size > 1:
+        if self.window.size > 1 or self.window.batches_in_last > 1:  # A resume may have shrunk the window.
             self._has_begun = True  # If the window shrinks later, the gradients there are the last step's.
             with self.refusing_own_gradients(f"in training_step, which spoils accumulated gradients. {_OWN_BACKWARD}"):
                 return self.training_step(batch, batch_idx)
