@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from accel.errors import MisconfigurationException
 from accel.internals import version
+from accel.notices import warn
 
 
 class Weight:
@@ -30,6 +31,7 @@ class Weight:
         self._gathered, self._storage = local(whole), shard.untyped_storage()
         self._is_trained, self._dtype = shard.requires_grad, shard.dtype
         self._before: tuple[Tensor | None, Tensor, int | None] | None = None
+        self._whole_version: int | None = None
         self._placeholder: Tensor | None = None
 
     def own_part(self, whole: Tensor) -> Tensor:
@@ -43,6 +45,7 @@ class Weight:
     def note_values(self, watches_gradient: bool) -> None:
         own = self.own_part(self._gathered).clone() if self.is_exact else None
         self._before = own, bit_sum(self._gathered), version(self.shard)
+        self._whole_version = version(self.whole)
         if watches_gradient and self.shard.grad is not None:
             # `module.zero_grad()` reaches only the whole, so that gets a gradient of one number for it to clear.
             self._placeholder = self._gathered.new_full((), math.nan)
@@ -57,6 +60,11 @@ class Weight:
             raise MisconfigurationException(
                 f"The step changed a shard of {self.name} while FSDP had the whole gathered, so the step did not see "
                 "the change. Reach the parameter through its module, not through an optimizer or a list made earlier."
+            )
+        if not self.is_exact and version(self.whole) != self._whole_version:
+            warn(
+                "The step writes in place to a weight that FSDP gathers in 16 bits or from the host, so a change below "
+                "that precision is lost. Move the write into a hook such as on_train_batch_end."
             )
         self.share_freezing()
         self._share_zeroing()

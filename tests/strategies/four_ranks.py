@@ -4,6 +4,7 @@ import json
 import sys
 import traceback
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -429,6 +430,12 @@ def what_cannot_work_is_explained(form):
             self.net.unused.weight.data.mul_(0.9)
             return self.loss(batch)
 
+    class Fading(Model):
+        def training_step(self, batch):
+            with torch.no_grad():
+                self.net.unused.weight.mul_(0.99999)
+            return self.loss(batch)
+
     class Ignoring(Model):
         def configure_model(self):
             fully_shard(self.net, ignored_params={self.net.head.bias})
@@ -454,6 +461,8 @@ def what_cannot_work_is_explained(form):
     ):
         with pytest.raises(MisconfigurationException, match=message):
             run.fit(model, batches(form, 12))
+    with pytest.warns(UserWarning, match="below that precision") if not dist.get_rank() else nullcontext():
+        trainer(form, precision="bf16-mixed").fit(Fading(), batches(form, 12))
     wide = trainer(form, strategy=strategy(form, mixed_precision=False), precision="bf16-mixed")
     wide.fit(model := Averaging(), batches(form, 12))
     assert_close(model.net.unused.weight.full_tensor(), 0.9 * Model().net.unused.weight)
