@@ -15,6 +15,7 @@ from accel.testing import probe
 from accel.trainer.module import Module
 
 _WARM_UP, _ROUNDS = 3, 3
+_QUICK_PRODUCT = 0.003  # Seconds, which is about 0.7 TFLOPS.
 _COPIES, _COPY_SIZE = 24, 2**20
 
 
@@ -137,5 +138,13 @@ def _refusing_waits(device: torch.device) -> Iterator[bool]:
 
 
 def _width_for(accelerator: Accelerator, device: torch.device) -> int:
-    """Enough work to keep a card busy, and less where a CPU does it."""
-    return 128 if accelerator.simulated else 256 if torch.empty(0, device=device).is_cpu else 1024
+    """Enough work to keep a card busy, and less on a slow device, such as a CPU or XLA's stand-in for a TPU."""
+    if accelerator.simulated:
+        return 128
+    matrix, seconds = torch.zeros(1024, 1024).to(device), []
+    for _ in range(4):  # The first may compile.
+        start = time.perf_counter()
+        matrix = matrix @ matrix
+        accelerator.synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    return 1024 if min(seconds) < _QUICK_PRODUCT else 256
