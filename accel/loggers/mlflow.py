@@ -51,8 +51,10 @@ class MLFlowLogger(Logger):
         self._prefix = prefix
         self._id_is_given = run_id is not None
         self._synchronous = synchronous
-        self._sender = Sender("Logging to MLflow", is_refusal)
-        self._uploads = Uploads(log_model, self._upload, "MLflow", None if self._run.is_local else is_refusal)
+        warned: set[str] = set()
+        self._sender = Sender("Logging to MLflow", is_refusal, warned)
+        uploader = None if self._run.is_local else Sender("Uploading to MLflow", is_refusal, warned, slow_jobs=True)
+        self._uploads = Uploads(log_model, self._upload, uploader)
         self._keys: dict[str, dict[str, str]] = {"metrics": {}, "params": {}}
         self._params: dict[str, str] = {}
         self._labels: tuple[str, str] | None = None  # `name` and `version`, which a checkpoint's folder is named by.

@@ -35,7 +35,11 @@ class Sender:
     The thread lives only while there are jobs. Warnings come from the caller's thread, at its next call.
     """
 
-    def __init__(self, subject: str, is_refusal: Callable[[Exception], bool], slow_jobs: bool = False) -> None:
+    def __init__(
+        self, subject: str, is_refusal: Callable[[Exception], bool], warned: set[str], slow_jobs: bool = False
+    ) -> None:
+        """`warned` has the kinds of warning given so far. Senders to one server share it."""
+        self._warned = warned
         self._subject, self._is_refusal, self._slow_jobs = subject, is_refusal, slow_jobs
         self._changed = threading.Condition()
         self._jobs: deque[_Job] = deque()
@@ -43,13 +47,14 @@ class Sender:
         self._values = 0
         self._is_running = self._is_urgent = self._is_behind = False
         self._progress_time = 0.0
-        self._warnings: dict[str, str | None] = {}  # By kind. None once it has been given.
+        self._warnings: dict[str, str] = {}  # By kind.
+        self.failures = 0
         self.error: Exception | None = None
         """Why the present job has failed so far."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty, since the original sends what it holds."""
-        return Sender, (self._subject, self._is_refusal, self._slow_jobs)
+        return Sender, (self._subject, self._is_refusal, self._warned, self._slow_jobs)
 
     def __len__(self) -> int:
         with self._changed:
@@ -113,7 +118,7 @@ class Sender:
             error = self._attempt(self._taken)
             if error and not self._is_refusal(error):
                 with self._changed:
-                    self.error = error
+                    self.error, self.failures = error, self.failures + 1
                     self._changed.notify_all()
                 time.sleep(0.25)  # Even for a caller that waits.
                 pause = min(2 * pause + 0.25, _LONGEST_PAUSE)
@@ -164,14 +169,14 @@ class Sender:
     def _report(self) -> None:
         with self._changed:
             is_stalled = self._is_running and not self._slow_jobs and self._left(PATIENCE) <= 0
-            if (self.error or is_stalled) and "outage" not in self._warnings:
+            if (self.error or is_stalled) and "outage" not in self._warned:
                 cause = summary(self.error) if self.error else f"no answer in {PATIENCE:g} s"
                 self._warnings["outage"] = f"{self._subject} is failing ({cause}). Training goes on; it will catch up."
                 self._is_behind = True
             has_caught_up = self._is_behind and not (self.error or is_stalled) and len(self._jobs) < _BATCH_ROWS
             self._is_behind &= not has_caught_up
-            fresh = [message for message in self._warnings.values() if message]
-            self._warnings = dict.fromkeys(self._warnings)
+            fresh = [message for kind, message in self._warnings.items() if kind not in self._warned]
+            self._warned.update(self._warnings)
         for message in fresh:
             warn(message)
         if has_caught_up:
@@ -179,4 +184,9 @@ class Sender:
 
 
 def summary(error: Exception) -> str:
+    """The clients wrap a socket's error, which says the most, in several of their own."""
+    root: BaseException = error
+    while root.__context__ is not None:
+        root = root.__context__
+    error = root if isinstance(root, OSError) else error
     return printable(redacted(f"{type(error).__name__}: {error}", {})[:300])

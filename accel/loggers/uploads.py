@@ -13,7 +13,7 @@ from accel.checkpoint.atomic import temporary_beside
 from accel.checkpoint.files import written_ns
 from accel.checkpoint.storage import AnyPath
 from accel.errors import MisconfigurationException
-from accel.loggers.sender import PATIENCE, Sender
+from accel.loggers.sender import PATIENCE, Sender, summary
 from accel.notices import notice
 
 _MOST_HELD = 4
@@ -22,22 +22,15 @@ _MOST_HELD = 4
 class Uploads:
     """Uploads each checkpoint as it is saved ("all"), those still kept when a run ends (True), or none (False).
 
-    With `is_refusal`, which is as for `Sender`, it does so in the background.
+    With a `sender`, it does so in the background.
     """
 
-    def __init__(
-        self,
-        log_model: bool | str,
-        upload: Callable[[str, bool], None],
-        server: str,
-        is_refusal: Callable[[Exception], bool] | None,
-    ) -> None:
+    def __init__(self, log_model: bool | str, upload: Callable[[str, bool], None], sender: Sender | None) -> None:
         if log_model not in (True, False, "all"):
             raise MisconfigurationException(f"`log_model` is {log_model!r}; use True, False or 'all'.")
         self._log_model = log_model
         self._upload = upload
-        self._server = server
-        self._sender = Sender(f"Uploading to {server}", is_refusal, slow_jobs=True) if is_refusal else None
+        self._sender = sender
         self._callbacks: list[Any] = []
         self._queued: dict[str, int] = {}
 
@@ -50,10 +43,18 @@ class Uploads:
     def finish(self, keep_waiting: Callable[[], bool]) -> None:
         """A large file can take any time, so only `keep_waiting` can tell a slow upload from an outage."""
         self._queue_new()
-        while self._sender is not None and not self._sender.finish(PATIENCE):
-            if self._sender.error or not keep_waiting():
-                notice(f"{self._server} still lacks {len(self._sender)} of the run's checkpoints.")
+        if (sender := self._sender) is None:
+            return
+        while not sender.finish(0) and keep_waiting():
+            failures = sender.failures
+            if sender.finish(PATIENCE):
                 return
+            if sender.failures > failures and sender.error:
+                break
+        if not len(sender):
+            return
+        cause = f" ({summary(sender.error)})" if sender.error else ""
+        notice(f"{len(sender)} of the run's checkpoints could not be uploaded{cause}.")
 
     def _queue_new(self) -> None:
         for callback in self._callbacks:

@@ -4,8 +4,8 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,7 +13,7 @@ from urllib.parse import quote
 from accel.checkpoint.atomic import local_path, replacing
 from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, Silent, agreed, is_rank_zero, plain, prefixed, require, unlogged
-from accel.loggers.sender import summary
+from accel.loggers.sender import Sender, summary
 from accel.loggers.uploads import Uploads
 from accel.notices import warn
 
@@ -53,10 +53,11 @@ class WandbLogger(Logger):
         kwargs = {key: value for key, value in kwargs.items() if value is not None}  # A saved config lists them all.
         self._options = {"name": name, **({"mode": "offline"} if offline else {}), **kwargs}
         self._run = experiment
+        self._is_cut_off = False
         self._prefix = prefix
         self._checkpoint_name = checkpoint_name
         self._file_policy = add_file_policy
-        self._uploads = Uploads(log_model, self._upload, "W&B", _is_refusal)
+        self._uploads = Uploads(log_model, self._upload, Sender("Uploading to W&B", _is_refusal, set(), slow_jobs=True))
         self._close_seconds = _UPLOAD_SECONDS if log_model else _CLOSE_SECONDS
         self._steps_before_resume: dict[str, int] = {}
         self._last_steps: dict[str, int] = {}
@@ -85,8 +86,9 @@ class WandbLogger(Logger):
                 warn("WandbLogger uses the W&B run that is already open. For a new one, call `wandb.finish()` first.")
             Path(self._save_dir).mkdir(parents=True, exist_ok=True)  # W&B would quietly use a temporary folder.
             self._run = wandb.run or self._open()
-            self._run.define_metric(_STEP)
-            self._run.define_metric("*", step_metric=_STEP, step_sync=True)
+            with self._reaching() as run:
+                run.define_metric(_STEP)
+                run.define_metric("*", step_metric=_STEP, step_sync=True)
         return self._run
 
     def _open(self) -> Any:
@@ -110,18 +112,32 @@ class WandbLogger(Logger):
         warn(f"W&B could not open the run ({cause}). Training goes on with an offline run, which `{command}` sends.")
         return run
 
+    @contextmanager
+    def _reaching(self) -> Iterator[Any]:
+        """The run. Its calls go to W&B's process on this host, which can die."""
+        run = self.experiment
+        try:
+            yield run
+        except ConnectionError as error:
+            if not self._is_cut_off:
+                self._is_cut_off = True
+                warn(f"W&B's process has ended ({summary(error)}). Training goes on, but W&B gets no more of it.")
+
     def log_hyperparams(self, params: Any) -> None:
-        self.experiment.config.update(plain(params) or {}, allow_val_change=True)
+        with self._reaching() as run:
+            run.config.update(plain(params) or {}, allow_val_change=True)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if not is_rank_zero():
             return
         metrics = prefixed(metrics, self._prefix)
-        if step is None:
-            self.experiment.log(metrics)
-            return
-        if metrics := unlogged(metrics, step, self._steps_before_resume):
-            self.experiment.log({**metrics, _STEP: step})
+        with self._reaching() as run:
+            if step is None:
+                run.log(metrics)
+                return
+            if not (metrics := unlogged(metrics, step, self._steps_before_resume)):
+                return
+            run.log({**metrics, _STEP: step})
             # W&B cannot drop steps, and an offline run cannot be asked for them. So they are noted beside its files.
             self._last_steps.update(dict.fromkeys(metrics, int(step)))
             self._steps_file().parent.mkdir(parents=True, exist_ok=True)

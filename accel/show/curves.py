@@ -36,7 +36,7 @@ def draw(console: Console, title: str, chart: Chart) -> None:
     figure.clear()
     plotext.terminal.limit(False, False)
     figure.theme("colorless")
-    figure.plot_size(max(width, 30), 14)
+    figure.plot_size(max(width, 30), 16)
     for (label, curve), colour, mark in zip(drawn.items(), cycle(_COLOURS), cycle(_MARKS)):
         is_fine = is_unicode and (has_colour or len(drawn) == 1)  # Without colour, only marks tell curves apart.
         if curve:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import yaml
 
 from accel.checkpoint import storage
@@ -91,13 +92,19 @@ class _Loader(yaml.SafeLoader):
 
 
 def _untagged(loader: _Loader, tag: str, node: yaml.Node) -> Any:
+    name = tag.rpartition(":")[2]
     if isinstance(node, yaml.MappingNode):
-        entries = loader.construct_mapping(node)
-        return entries.get("dictitems", entries)
-    if isinstance(node, yaml.SequenceNode):
-        items = loader.construct_sequence(node, deep=True)
-        return "/".join(map(str, items)).replace("//", "/") if "pathlib" in tag else items
-    return node.value or tag.rpartition(":")[2]
+        entries = loader.construct_mapping(node, deep=name == "numpy.dtype")
+        return entries.get("dictitems", entries) or f"<{name}>"
+    if not isinstance(node, yaml.SequenceNode):
+        return node.value or name
+    items = loader.construct_sequence(node, deep=True)
+    if name.startswith("pathlib"):
+        return "/".join(map(str, items)).replace("//", "/")
+    match name.rpartition(".")[2], items:
+        case "scalar", [{"args": [str(code), *_]}, bytes(data)] if re.fullmatch(r"[fiu][248]|[biu]1", code):
+            return np.frombuffer(data, code).item()
+    return items if name == "python/tuple" else f"{name}({', '.join(map(str, items))})"
 
 
 _Loader.add_multi_constructor("", _untagged)

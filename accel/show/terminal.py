@@ -63,7 +63,7 @@ def print_checkpoint(console: Console, report: Checkpoint) -> None:
 def print_runs(console: Console, found: Sequence[Run], metrics: Sequence[str]) -> None:
     """One column for each run. Those that do not fit the width go in a further table."""
     rows: list[list[Any]] = [["", *(Text(printable(label), "bold") for label in labels_of(found))]]
-    rows.append(["last step", *("-" if run.last_step is None else run.last_step for run in found)])
+    rows.append(["last logged step", *("-" if run.last_step is None else run.last_step for run in found)])
     if settings := runs.differing(found):
         rows.append([Text("Settings" if len(found) == 1 else "Settings that differ", "bold")])
         rows += [[f"  {name}", *(run.settings.get(name, "-") for run in found)] for name in settings]

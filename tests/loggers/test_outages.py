@@ -44,11 +44,12 @@ def test_a_server_that_is_down_at_the_start_gets_everything_later(server):
     server.is_down = True
     back = at_steps(at6=lambda: setattr(server, "is_down", False))
     with pytest.warns(UserWarning) as caught:
-        logger = fit(back, logger=MLFlowLogger("my/trial"), max_epochs=3).logger
+        logger = fit(back, logger=MLFlowLogger("my/trial", log_model=True), max_epochs=3).logger
     assert sum("Training goes on" in str(warning.message) for warning in caught) == 1
     assert {name: server.steps(name) for name in EXPECTED} == EXPECTED
     assert server.run["data"]["params"] == [{"key": "metric", "value": "score"}]
     assert (server.run["info"]["status"], logger.run_id) == ("FINISHED", "run0")
+    assert names("artifacts") == ["epoch=2-step=12"]
     assert names(f"my_trial/{logger.version}/checkpoints") == ["epoch=2-step=12.ckpt"]
 
 
