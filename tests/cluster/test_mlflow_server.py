@@ -41,7 +41,8 @@ def pause(place):
 torch.manual_seed(0)
 logger, model = MLFlowLogger(experiment, name, tags={"seed": 0, "a@b": None}, log_model=True), Scripted()
 pause("start")
-logger.log_metrics({"top@1": 1, "top#1": 2, "top_1": 3}, 0)
+if experiment == "together":
+    logger.log_metrics({"top@1": 1, "top#1": 2, "top_1": 3}, 0)
 pausing = LambdaCallback(on_train_batch_start=lambda trainer, *_: pause(str(trainer.global_step)))
 fit(pausing, ModelCheckpoint(name), model=model, logger=logger, max_epochs=3, ckpt_path="last")
 torch.save(model.state_dict(), f"{name}.pt")

@@ -4,6 +4,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlparse
+from uuid import uuid4
 
 
 class Refused(Exception):
@@ -55,7 +56,7 @@ class StandIn(ThreadingHTTPServer):
                 token = {"key": "accel.token", "value": request["filter"].split("'")[1]}
                 return {"runs": [run for run in self.runs.values() if token in run["data"]["tags"]]}
             case "runs/create":
-                name = f"run{len(self.runs)}"
+                name = uuid4().hex  # The client remembers where the artifacts of each id go.
                 info = {"run_id": name, "experiment_id": request["experiment_id"], "user_id": "me", "start_time": 1}
                 info |= {"status": "RUNNING", "lifecycle_stage": "active", "artifact_uri": self.artifacts.as_uri()}
                 self.runs[name] = {"info": info, "data": {"metrics": [], "params": [], "tags": request["tags"]}}

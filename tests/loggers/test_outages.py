@@ -48,7 +48,7 @@ def test_a_server_that_is_down_at_the_start_gets_everything_later(server):
     assert sum("Training goes on" in str(warning.message) for warning in caught) == 1
     assert {name: server.steps(name) for name in EXPECTED} == EXPECTED
     assert server.run["data"]["params"] == [{"key": "metric", "value": "score"}]
-    assert (server.run["info"]["status"], logger.run_id) == ("FINISHED", "run0")
+    assert (server.run["info"]["status"], logger.run_id) == ("FINISHED", *server.runs)
     assert names("artifacts") == ["epoch=2-step=12"]
     assert names(f"my_trial/{logger.version}/checkpoints") == ["epoch=2-step=12.ckpt"]
 
@@ -57,7 +57,7 @@ def test_a_server_that_is_down_at_the_start_gets_everything_later(server):
 def test_a_hung_server_holds_up_neither_training_nor_the_end_and_loses_nothing(server, monkeypatch, capsys):
     monkeypatch.setattr(mlflow, "END_PATIENCE", 0.05)
     fit(at_steps(at0=server.answering.clear), logger=MLFlowLogger())
-    assert names("1/run0/checkpoints") == ["epoch=1-step=8.ckpt"]
+    assert names(f"1/{server.run['info']['run_id']}/checkpoints") == ["epoch=1-step=8.ckpt"]
     assert [step for step, _ in column("loss", "mlruns-unsent/version_0")] == list(range(8))
     assert "mlruns-unsent" in capsys.readouterr().err
     server.answering.set()
