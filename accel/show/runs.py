@@ -15,6 +15,7 @@ from accel.checkpoint import storage
 from accel.checkpoint.storage import AnyPath
 from accel.errors import MisconfigurationException
 from accel.loggers.base import flat, require
+from accel.notices import notice
 
 Curve = list[tuple[int, float]]
 
@@ -33,6 +34,8 @@ class Run:
     curves: dict[str, Curve] = field(default_factory=dict)
     modes: dict[str, str] = field(default_factory=dict)
     """For each metric that a callback of the config monitors, "min" or "max"."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """For each column that has cells other than numbers, the first of them."""
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -71,6 +74,8 @@ def read(folder: AnyPath) -> Run:
     else:
         _read_events([entries[name] for name in sorted(entries) if name.startswith(_EVENTS)], run)
     run.curves.pop("epoch", None)
+    for name in sorted(run.texts.keys() & run.curves.keys()):
+        notice(f"Cells of {name!r} that are not numbers, such as {run.texts[name]!r:.40}, are left out.")
     run.curves = {name: sorted(run.curves[name], key=lambda point: point[0]) for name in sorted(run.curves)}
     return run
 
@@ -167,6 +172,8 @@ def _read_csv(file: AnyPath, run: Run) -> None:
         try:
             names = [name.strip().removeprefix("'") for name in next(reader)]
             if "step" not in names:
+                names = [name.lower() if name.lower() == "step" else name for name in names]
+            if "step" not in names:
                 continue
             bad = [reader.line_num for row in reader if "".join(row).strip() and not _add(names, row, delimiter, run)]
         except csv.Error:
@@ -185,7 +192,8 @@ def _add(names: list[str], row: list[str], delimiter: str, run: Run) -> bool:
         try:
             numbers[name] = float(cell.replace(",", ".") if delimiter == ";" else cell)
         except ValueError:
-            continue  # Empty, or text that was logged.
+            if cell.strip():
+                run.texts.setdefault(name, cell)
     step = numbers.pop("step", math.nan)
     if len(row) != len(names) or not step.is_integer() or "\0" in "".join(row):
         return False

@@ -142,9 +142,11 @@ def test_a_resumed_run_shows_each_step_once(capsys, logger):
 
 def test_logs_that_a_spreadsheet_saved_read_the_same_and_a_cut_one_exits_1(capsys):
     Path("run").mkdir()
-    for text, encoding in [("step,loss\r\n1,0.5", "utf-8-sig"), ("step;loss\n1;0,5\n;\n", "utf-16")]:
+    for text, encoding in [("step,loss\r\n1,0.5", "utf-8-sig"), ("Step;loss\n1;0,5\n;\n", "utf-16")]:
         Path("run/metrics.csv").write_bytes(text.encode(encoding))
         assert results(capsys, "show", "run")["runs"][0]["metrics"]["loss"]["curve"] == [[1, 0.5]]
+    Path("run/metrics.csv").write_text("step,loss\n1,0.5\n2,#VALUE!\n")
+    assert "#VALUE!" in shown(capsys, "run").err
     Path("run/hparams.yaml").write_text("own: !!python/object/apply:os.mkdir [ran]\n")
     Path("run/metrics.csv").write_text("loss,step\n0.5,1\n0.2")
     output = shown(capsys, "run/metrics.csv", status=1)
