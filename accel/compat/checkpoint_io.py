@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from accel.checkpoint import background, storage
@@ -87,7 +87,7 @@ def load(plugin: Any, path: Any, weights_only: bool | None) -> dict[str, Any]:
     return decode(checkpoint, checkpoint.pop(NOTES_KEY, {}), loads_weights_only(weights_only))
 
 
-def newest(roots: Iterable[str]) -> storage.AnyPath | None:
+def newest(roots: Iterable[str], wanted: Callable[[storage.AnyPath], bool]) -> storage.AnyPath | None:
     """The last-written checkpoint. Only the plug-in knows the format, so nothing is passed over as damaged."""
     paths = [path for root in roots for path in storage.find(storage.any_path(root), ".ckpt")]
-    return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+    return max(filter(wanted, paths), key=lambda path: path.stat().st_mtime_ns, default=None)

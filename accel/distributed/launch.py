@@ -46,6 +46,8 @@ def join(devices: int, num_nodes: int, timeout: timedelta, private_variables: Se
         )
     if cluster and dist.is_initialized() and (cluster.launcher in (PROGRAM, "ray") or dist.get_backend() == "fake"):
         # The ranks have met already, and are not supervised. Ray must live to report an error and restart its workers.
+        if cluster.launcher == "ray":
+            set_rank(cluster.rank)  # Its worker may have imported accel before it was given a rank.
         return Membership(cluster, _store_for_one_rank())
     if devices * num_nodes == 1:
         _listen_on_loopback()

@@ -41,7 +41,7 @@ def last_checkpoint(trainer: "Trainer") -> storage.AnyPath | None:
     if trainer.strategy.checkpoint_io is not None:
         from accel.compat.checkpoint_io import newest
 
-        return newest(folders)
+        return newest(folders, of_this_task(folders))
     return newest_checkpoint(*folders, wanted=of_this_task(folders))
 
 

@@ -3,10 +3,10 @@
 import runpy
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 import torch
-from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 import accel
@@ -35,19 +35,21 @@ def compare_engine():
     torch.testing.assert_close(model.weight, plain.weight - 0.01 * plain.weight.grad)
 
 
-def work(config):
-    job.fit(folder=config["folder"], default_root_dir=config["folder"], callbacks=[FailOnce()])
-    compare_engine()
+def with_more_work(example, **options):
+    """One group of workers does it all, since each start of Ray Train takes long."""
+    folder = str(Path.cwd())
+
+    def work():
+        example()
+        job.fit(folder=folder, default_root_dir=f"{folder}/job", callbacks=[FailOnce()])
+        compare_engine()
+
+    return TorchTrainer(work, **options)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:  # Short, for the sake of Ray's sockets.
         ray.init(num_cpus=2, include_dashboard=False, object_store_memory=10**8, _temp_dir=scratch)
-        runpy.run_path("example.py", run_name="__main__")
-        TorchTrainer(
-            work,
-            train_loop_config={"folder": str(Path.cwd())},
-            scaling_config=ScalingConfig(num_workers=2),
-            run_config=RunConfig(storage_path=scratch, failure_config=FailureConfig(max_failures=1)),
-        ).fit()
+        with patch("ray.train.torch.TorchTrainer", with_more_work):
+            runpy.run_path("example.py", run_name="__main__")
         ray.shutdown()
