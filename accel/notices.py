@@ -55,6 +55,7 @@ def set_rank(rank: int) -> None:
 
 @rank_zero_only
 def notice(message: str) -> None:
+    """Tell the user something: on stderr, and from rank 0 only."""
     _log.info(message)
 
 

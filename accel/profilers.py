@@ -18,7 +18,12 @@ __all__ = ["PassThroughProfiler", "Profiler", "PyTorchProfiler", "SimpleProfiler
 
 
 class Profiler:
-    """The Trainer wraps "data", "forward", "backward" and "optimizer" in `profile`. Your code can add actions."""
+    """The base of profilers. The Trainer wraps "data", "forward", "backward" and "optimizer" in `profile`.
+
+    Args:
+        dirpath: The folder or URL for its files. By default the Trainer's `log_dir`.
+        filename: Each rank writes its summary to a file with this in its name. By default rank 0's goes to stderr.
+    """
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
         self.dirpath = storage.any_path(dirpath) if dirpath else None
@@ -31,6 +36,7 @@ class Profiler:
         __getattr__ = missing_attribute
 
     def setup(self, trainer: Any, stage: str) -> None:
+        """Called at the start of a run, with `stage` one of "fit", "validate", "test" and "predict"."""
         self._trainer, self._stage = trainer, stage
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
@@ -55,6 +61,7 @@ class Profiler:
         self._started[action_name].__enter__()
 
     def stop(self, action_name: str) -> None:
+        """End an action that `start` began."""
         if action_name not in self._started:
             raise MisconfigurationException(f"The action {action_name!r} has not been started.")
         self._started.pop(action_name).__exit__(None, None, None)
@@ -68,6 +75,7 @@ class Profiler:
         """Called after each batch."""
 
     def summary(self) -> str:
+        """The report so far."""
         return ""
 
     def teardown(self) -> None:
@@ -91,7 +99,14 @@ class PassThroughProfiler(Profiler):
 
 
 class SimpleProfiler(Profiler):
-    """Times each action, less the actions inside it. It waits for the device each time, which slows the run."""
+    """Times each action, less the actions inside it. It waits for the device each time, which slows the run.
+
+
+    Args:
+        dirpath: As for `Profiler`.
+        filename: As for `Profiler`.
+        extended: Also show each action's calls and its share of the time.
+    """
 
     def __init__(
         self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None, extended: bool = True
@@ -147,7 +162,19 @@ class SimpleProfiler(Profiler):
 
 
 class PyTorchProfiler(Profiler):
-    """Records batches 3 to 5 with `torch.profiler`, or the whole of a shorter run, and writes a Chrome trace."""
+    """Records batches 3 to 5 with `torch.profiler`, or the whole of a shorter run, and writes a Chrome trace.
+
+
+    Args:
+        dirpath: As for `Profiler`.
+        filename: As for `Profiler`.
+        group_by_input_shapes: Give an operator a row for each shape of its inputs.
+        export_to_chrome: Write the trace.
+        row_limit: The most rows in the table of operators.
+        sort_by_key: The table's order. By default the total time on the device, or else on the CPU.
+        table_kwargs: For torch's `table`.
+        **profiler_kwargs: For `torch.profiler.profile`.
+    """
 
     def __init__(
         self,

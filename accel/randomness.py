@@ -15,9 +15,12 @@ _SEED_LIMIT = 2**32  # numpy takes no more.
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
-    """Seed torch, `random` and numpy, and return the seed. Without one, use `PL_GLOBAL_SEED`, else 0.
+    """Seed torch, `random` and numpy, and return the seed.
 
-    Loader workers are always seeded from the result, whatever `workers` says.
+    Args:
+        seed: By default the variable `PL_GLOBAL_SEED`, or else 0.
+        workers: Has no effect: loader workers are always seeded.
+        verbose: Say which seed was set.
     """
     given: Any = os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed
     if isinstance(given, float) and given.is_integer():

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Strategy:
-    """Subclass this for one process, or `DDPStrategy` for several."""
+    """What the loops ask of the devices. Subclass this for one process, or `DDPStrategy` for several."""
 
     single_process = True
     batches_per_step = 1
@@ -120,9 +120,11 @@ class Strategy:
     # Batches.
 
     def merge_batches(self, batches: list[Any]) -> Any:
+        """Join `batches_per_step` batches, for a process that feeds several devices."""
         raise NotImplementedError(f"{type(self).__name__} sets batches_per_step, so it must define merge_batches.")
 
     def batch_to_device(self, batch: Any) -> Any:
+        """Return the batch on this rank's device."""
         return move_batch(batch, self.root_device, self.tensor_mover)
 
     @property
@@ -195,10 +197,15 @@ class Strategy:
         norm_type: float = 2.0,
         error_if_nonfinite: bool = False,
     ) -> Tensor:
-        """Clip the optimizer's unscaled gradients, and return the norm that they had."""
+        """Clip the optimizer's unscaled gradients, and return the norm that they had.
+
+
+        `norm_type` and `error_if_nonfinite` are as in torch's `clip_grad_norm_`.
+        """
         return nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm, norm_type, error_if_nonfinite)
 
     def clip_gradients_value(self, module: nn.Module | None, optimizer: Optimizer, clip_val: float) -> None:
+        """Clip each value of the optimizer's unscaled gradients."""
         if parameters := [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]:
             nn.utils.clip_grad_value_(parameters, clip_val)
 
@@ -218,7 +225,11 @@ class Strategy:
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
-        """Write a checkpoint. Only rank 0's is complete, but for the shards of a sharded one."""
+        """Write a checkpoint. Only rank 0's is complete, but for the shards of a sharded one.
+
+
+        All ranks call it. `storage_options` go to a `CheckpointIO` plug-in.
+        """
         write = partial(write_checkpoint, checkpoint, filepath)
         if self.checkpoint_io is not None:
             from accel.compat import checkpoint_io
@@ -229,7 +240,11 @@ class Strategy:
     def load_checkpoint(
         self, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Read a checkpoint onto the CPU. Of a sharded folder, all but the shards."""
+        """Read a checkpoint onto the CPU. Of a sharded folder, all but the shards.
+
+
+        All ranks call it. `weights_only=False` lets the file run code.
+        """
         any_dict = self.lightning_module is None  # A loop of one's own saves what it likes.
         read = partial(read_checkpoint, checkpoint_path, weights_only=weights_only, any_dict=any_dict)
         if self.checkpoint_io is not None:
@@ -239,29 +254,41 @@ class Strategy:
         return self.communicator.together("reading the checkpoint", read)
 
     def remove_checkpoint(self, filepath: str | os.PathLike[str]) -> None:
+        """Delete a checkpoint. All ranks call it, and rank 0 does the work."""
         if self.is_global_zero:
             (remove_checkpoint if self.checkpoint_io is None else self.checkpoint_io.remove_checkpoint)(filepath)
 
     # What users call.
 
     def barrier(self, name: str | None = None) -> None:
-        """Wait for all ranks."""
+        """Wait for all ranks. `name` has no effect."""
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         """Rank `src`'s object."""
         return obj
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """The "mean", "sum", "min" or "max" over the ranks that have a batch."""
+        """Combine a tensor over the ranks that have a batch, by the `reduce_op` "mean", "sum", "min" or "max".
+
+        `group` must be None, or the group of all ranks.
+        """
         reduction(reduce_op)
         return tensor
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Every rank's tensor, stacked in a new first dimension. One process gets its tensor back unchanged."""
+        """Every rank's tensor, stacked in a new first dimension. One process gets its tensor back unchanged.
+
+
+        With `sync_grads`, gradients flow back to each rank. `group` must be None, or the group of all ranks.
+        """
         return tensor
 
     def all_cat(self, tensor: Tensor, sync_grads: bool = False) -> Tensor:
-        """Every rank's tensor, joined along the first dimension, whose length may differ. Padding is left out."""
+        """Every rank's tensor, joined along the first dimension, whose length may differ. Padding is left out.
+
+
+        With `sync_grads`, gradients flow back to each rank.
+        """
         return torch.atleast_1d(tensor)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -274,7 +301,7 @@ class Strategy:
 
 
 class SingleDeviceStrategy(Strategy):
-    """One process on one device."""
+    """One process on one device. `device` is refused: the Trainer's `accelerator` and `devices` choose it."""
 
     def __init__(self, device: torch.device | str | None = None, **lacking: Any) -> None:
         if lacking:

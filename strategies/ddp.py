@@ -32,11 +32,20 @@ _groups: dict[tuple[Any, ...], "dist.ProcessGroup"] = {}
 
 
 class DDPStrategy(Collectives):
-    """`timeout` is how long a rank may keep the others waiting, as a timedelta or in seconds.
+    """One process for each device, each with the whole model. Their gradients are summed before each step.
 
-    `reduce_dtype` sends gradients as "bfloat16" or "float16". `check_replicas=False` lets the ranks' weights and
-    optimizers differ. Parameters without a gradient always work and a gradient is never in memory twice, so the three
-    switches that torch has for those are accepted and change nothing.
+    Args:
+        process_group_backend: The `torch.distributed` backend for gradients. By default the accelerator's.
+        timeout: How long a rank may keep the others waiting, as a timedelta or in seconds.
+        bucket_cap_mb: The size of one message of gradients, in MiB.
+        broadcast_buffers: Give all ranks the buffers of rank 0 after each step.
+        overlap: Send gradients while the backward pass still runs.
+        reduce_dtype: "bfloat16" or "float16" halves the traffic, and rounds the gradients to that type. Not for FSDP.
+        check_replicas: Stop if the ranks' optimizers or weights differ.
+        find_unused_parameters: Has no effect: parameters without a gradient always work.
+        gradient_as_bucket_view: Has no effect: a gradient is never in memory twice.
+        static_graph: Has no effect.
+        **lacking: Arguments that only Lightning has. One that asks for something is refused, with the way out.
     """
 
     single_process = False

@@ -36,9 +36,24 @@ _ROOT = "accel_fsdp_root"
 class FSDPStrategy(DDPStrategy):
     """Shards weights, gradients and optimizer state with `fully_shard`, one block at a time.
 
-    A policy is a set of module classes or class names, or a function of a module. Without `auto_wrap_policy`, the
-    blocks are those that the module has sharded itself, or else the members of the outermost `ModuleList`s and
-    `Sequential`s. docs/sharding.md describes each argument.
+    A policy is a set of module classes or class names, or a function of a module.
+
+    Args:
+        auto_wrap_policy: The blocks that are gathered one at a time. By default those that the module has sharded
+            itself, or else the members of the outermost `ModuleList`s and `Sequential`s.
+        activation_checkpointing_policy: The layers that are computed again in the backward pass.
+        sharding_strategy: "FULL_SHARD", or "SHARD_GRAD_OP" to keep a block's weights from forward to backward.
+            "HYBRID_SHARD" and "_HYBRID_SHARD_ZERO2" are those two with several copies of the model. "NO_SHARD" has a
+            copy on each rank.
+        state_dict_type: "full" saves one file, and "sharded" a folder, with `torch.distributed.checkpoint`.
+        device_mesh: For the hybrid forms: the copies and the ranks in each, or a `DeviceMesh`. By default a copy on
+            each node.
+        cpu_offload: True, or torch's `CPUOffload`, keeps the shards on the CPU.
+        mixed_precision: By default it follows `precision`; False gathers float32. Or torch's `MixedPrecisionPolicy` or
+            `MixedPrecision`, or a dict with `param_dtype` and `reduce_dtype`.
+        activation_checkpointing: Another name for `activation_checkpointing_policy`.
+        use_orig_params: Refused if False: parameters are never flattened.
+        **kwargs: As for `DDPStrategy`.
     """
 
     sharded = communicates_in_backward = True

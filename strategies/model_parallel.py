@@ -45,11 +45,19 @@ def _function_first(init: Callable[..., None]) -> Callable[..., None]:
 
 
 class ModelParallelStrategy(FSDPStrategy):
-    """Arranges the ranks as `data_parallel_size` replicas of `tensor_parallel_size` consecutive ranks each.
+    """Tensor parallelism: arranges the ranks as replicas, each of several consecutive ranks.
 
     The module applies torch's tensor-parallel plan in `configure_model`, from `self.device_mesh["tensor_parallel"]`.
-    Under an Engine, `parallelize_fn(module, device_mesh)` does. What they do not shard over
-    `device_mesh["data_parallel"]`, the strategy does, as `FSDPStrategy` would, whose other arguments it takes.
+    What it does not shard over `device_mesh["data_parallel"]`, the strategy does, as `FSDPStrategy` would.
+
+    Args:
+        data_parallel_size: The replicas. "auto" takes the rest of the ranks; if both sizes are, each node is a replica.
+        tensor_parallel_size: The ranks in each replica, or "auto" for the rest.
+        save_distributed_checkpoint: False saves one file with whole tensors, in place of a folder of shards.
+        process_group_backend: As for `DDPStrategy`.
+        timeout: As for `DDPStrategy`.
+        parallelize_fn: Under an Engine, `setup` calls it with the module and the mesh, to apply the plan.
+        **kwargs: As for `FSDPStrategy`.
     """
 
     @_function_first

@@ -21,11 +21,15 @@ class Accelerator(ABC):
     priority = 50
     """`accelerator="auto"` takes the available accelerator with the highest priority."""
     simulated = False
+    """Whether the device is one of `accel.simulate`'s."""
     distributed_strategy: str | None = "ddp"
     """The registry name of the strategy for several devices; None where the device has no collectives."""
     supports_fsdp = True
+    """Whether a model can be sharded on this device."""
     supports_inference_mode = True
+    """With False, evaluation runs under `torch.no_grad` and not `torch.inference_mode`."""
     compile_backend = "inductor"
+    """The backend for `torch.compile`."""
     pins_memory = False
     """Whether batches are worth copying from pinned memory, on a stream of their own."""
     registered_name = ""
@@ -86,6 +90,7 @@ class Accelerator(ABC):
         return self.auto_device_count()
 
     def device_name(self, device: torch.device) -> str:
+        """The card's name, for people to read."""
         describe = getattr(_module(device), "get_device_name", None)
         return describe(device) if describe else str(device)
 
@@ -102,6 +107,7 @@ class Accelerator(ABC):
         return False
 
     def autocast(self, device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        """The context in which a forward pass runs in mixed precision."""
         return torch.autocast(device.type, dtype)
 
     def loss_scaling_obstacle(self, device: torch.device) -> str | None:
@@ -109,6 +115,7 @@ class Accelerator(ABC):
         return None
 
     def grad_scaler(self, device: torch.device) -> torch.amp.GradScaler:
+        """A new loss scaler, for "16-mixed"."""
         return torch.amp.GradScaler(device.type)
 
     def fuses_adam(self, device: torch.device) -> bool:
@@ -148,6 +155,7 @@ class Accelerator(ABC):
         """Called after backward, the optimizer step and each evaluation step. Lazy devices run their graph here."""
 
     def synchronize(self, device: torch.device) -> None:
+        """Wait until the device has done all its work."""
         if wait := getattr(_module(device), "synchronize", None):
             wait()
 
@@ -166,6 +174,7 @@ class Accelerator(ABC):
         return None if isinstance(state, Sized) and not len(state) else state  # A stub that only satisfies torch.
 
     def set_rng_state(self, state: Any, device: torch.device) -> None:
+        """Restore what `get_rng_state` gave."""
         if state is not None:
             _call_for(device, _module(device).set_rng_state, state)
 

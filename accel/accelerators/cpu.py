@@ -17,6 +17,8 @@ from accel.accelerators.torch_device import check_device_type
 
 
 class CPUAccelerator(Accelerator):
+    """The host's processors. Each "device" is a process."""
+
     registered_name = "cpu"
     priority = 0
     _keeps_memory = False

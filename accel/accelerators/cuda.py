@@ -14,6 +14,8 @@ _VOLTA, _AMPERE = 7, 8  # The first generations with tensor cores, and with bflo
 
 
 class CUDAAccelerator(TorchAccelerator):
+    """GPUs under a CUDA or ROCm build of torch."""
+
     registered_name = device_type = "cuda"
     priority = 30
     pins_memory = True

@@ -17,6 +17,8 @@ _BRIDGE = "habana_frameworks.torch"
 
 
 class HPUAccelerator(TorchAccelerator):
+    """Intel Gaudi cards, through `habana_frameworks`. A process has one card."""
+
     registered_name = device_type = "hpu"
     priority = 40
     distributed_strategy = "hccl"

@@ -10,6 +10,8 @@ from accel.accelerators.torch_device import TorchAccelerator
 
 
 class MPSAccelerator(TorchAccelerator):
+    """The GPU of Apple silicon. There is one, and it has no collectives."""
+
     registered_name = device_type = "mps"
     priority = 10
     distributed_strategy = None

@@ -52,7 +52,11 @@ def register(name: str, *, override: bool = False) -> Callable[[_Class], _Class]
 @overload
 def register(name: str, cls: _Class, *, override: bool = False) -> _Class: ...
 def register(name: str, cls: Any = None, *, override: bool = False) -> Any:
-    """Give an Accelerator subclass a name, and a place in auto-detection. Without `cls`, this is a decorator."""
+    """Give an Accelerator subclass a name, and a place in auto-detection. Without `cls`, this is a decorator.
+
+
+    Taking a name that is in use needs `override=True`.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise MisconfigurationException(f"{name!r} is not a name for an accelerator. Call register('name', TheClass).")
     if cls is None:

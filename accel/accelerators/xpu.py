@@ -13,6 +13,8 @@ from accel.errors import MisconfigurationException
 
 
 class XPUAccelerator(TorchAccelerator):
+    """Intel GPUs, under an XPU build of torch."""
+
     registered_name = device_type = "xpu"
     priority = 20
     distributed_strategy = "ccl"

@@ -12,7 +12,15 @@ if TYPE_CHECKING:
 
 
 class GradientAccumulationScheduler(Callback):
-    """`{0: 8, 4: 2}` takes 8 batches for a step from epoch 0, and 2 from epoch 4. Before the first entry it takes 1."""
+    """Changes the accumulation from epoch to epoch, in place of `accumulate_grad_batches` and `global_batch_size`.
+
+    Args:
+        scheduling: `{0: 8, 4: 2}` takes 8 batches for a step from epoch 0, and 2 from epoch 4. Before the first entry
+            it takes 1.
+
+    Attributes:
+        epochs: The epochs that have an entry, in order from 0.
+    """
 
     def __init__(self, scheduling: Mapping[int, int]) -> None:
         if not isinstance(scheduling, Mapping) or not scheduling:

@@ -27,7 +27,29 @@ class EarlyStoppingReason(Enum):
 
 
 class EarlyStopping(Callback):
-    """Stops after `patience` checks in a row in which `monitor` has not improved by more than `min_delta`."""
+    """Stops training when a metric no longer improves. Its count carries across a resume.
+
+    Args:
+        monitor: The metric to watch.
+        min_delta: Only a gain above this counts.
+        patience: Stop after this many checks in a row without a gain.
+        verbose: Report each gain, and a metric that is missing.
+        mode: Whether the best score is the "min" or the "max".
+        strict: Raise if the metric has not been logged.
+        check_finite: Stop if the score is NaN or infinite.
+        stopping_threshold: Stop once the score is better than this.
+        divergence_threshold: Stop once the score is worse than this.
+        check_on_train_epoch_end: True checks at each epoch's end, and False after each validation. By default the
+            first, unless validation has a cadence of its own.
+        log_rank_zero_only: Has no effect: all ranks go by rank 0's score, and only that rank reports.
+
+    Attributes:
+        best_score: The score at the latest gain.
+        wait_count: The checks since then.
+        stopped_epoch: The epoch in which it stopped the run, or 0.
+        stopping_reason: Why it did, as an `EarlyStoppingReason`.
+        stopping_reason_message: The same in words, or None.
+    """
 
     def __init__(
         self,

@@ -84,7 +84,11 @@ class BaseFinetuning(Callback):
         initial_denom_lr: float = 10.0,
         train_bn: bool = True,
     ) -> None:
-        """Unfreeze these layers as a new group, at `lr` or else the first group's rate over `initial_denom_lr`."""
+        """Unfreeze these layers as a new group, at `lr` or else the first group's rate over `initial_denom_lr`.
+
+
+        Without `train_bn`, their batch norms are left out of the group.
+        """
         modules = modules if isinstance(modules, nn.Module) else list(modules)  # A generator can be read only once.
         BaseFinetuning.make_trainable(modules)
         found = BaseFinetuning.filter_params(modules, train_bn)
@@ -123,10 +127,21 @@ class BaseFinetuning(Callback):
 
 
 class BackboneFinetuning(BaseFinetuning):
-    """Freezes `pl_module.backbone` until an epoch, and then raises its learning rate by `lambda_func` in each epoch.
+    """Freezes `pl_module.backbone`, but for its batch norms, until an epoch. Then its rate rises from a low start.
 
-    It starts at `backbone_initial_lr`, or else at `backbone_initial_ratio_lr` times the first group's rate. With
-    `should_align` it never passes that group's.
+    Args:
+        unfreeze_backbone_at_epoch: The epoch in which the backbone joins the optimizer, as a new group.
+        lambda_func: Each later epoch multiplies the backbone's rate by `lambda_func(epoch + 1)`. By default it doubles.
+        backbone_initial_ratio_lr: The backbone's first rate, as a share of the first group's.
+        backbone_initial_lr: That rate itself, in place of the share.
+        should_align: Keep the rate from rising past the first group's.
+        initial_denom_lr: Has no effect, since the first rate is always known.
+        train_bn: Whether the backbone's batch norms may join the new group.
+        verbose: Report both rates in each epoch.
+        rounding: The decimals in that report.
+
+    Attributes:
+        previous_backbone_lr: The rate that it set last, or None.
     """
 
     def __init__(

@@ -10,7 +10,10 @@ _HOOKS = ["setup", "teardown", *(name for name in vars(Callback) if name.startsw
 
 
 class LambdaCallback(Callback):
-    """Takes each hook by its name, as a function with the hook's arguments but for `self`."""
+    """A callback made of functions, as in `LambdaCallback(on_train_end=lambda trainer, module: ...)`.
+
+    `setup`, `teardown` and each `on_` hook of `Callback` take a function with that hook's arguments but for `self`.
+    """
 
     def __init__(
         self,

@@ -32,7 +32,48 @@ _STALE, _VALIDATED = "{stale}", "{validated}"
 
 
 class ModelCheckpoint(Checkpoint):
-    """Saves by epochs, steps or time, and keeps the newest checkpoint or the `save_top_k` best by `monitor`."""
+    """Saves by epochs, steps or time, and keeps the newest checkpoint or the `save_top_k` best by `monitor`.
+
+    By default it saves `epoch=E-step=S.ckpt` at the end of each epoch and of the run. One callback takes only one of
+    `every_n_epochs`, `every_n_train_steps` and `train_time_interval`.
+
+    Args:
+        dirpath: A folder or a URL. By default `checkpoints/` in the first logger's version folder, or without a logger
+            in `default_root_dir`.
+        filename: A template: `{epoch}-{val/loss:.2f}` gives `epoch=1-val_loss=0.25.ckpt`. A metric that has not been
+            logged yet is 0.
+        monitor: The metric that ranks the files. NaN is the worst score.
+        verbose: Say whether each score is among the best.
+        save_last: Also keep `last.ckpt`. "link" makes it a link to the newest file that was kept.
+        save_top_k: How many files to keep: -1 for all, and 0 for none. More than 1 needs a `monitor`.
+        save_on_exception: Save when an error ends the run; with several ranks, only an error that all raise together.
+        save_weights_only: Leave out what only resuming needs.
+        mode: Whether the best score is the "min" or the "max".
+        auto_insert_metric_name: False leaves `epoch=` and `val_loss=` out of the name.
+        every_n_train_steps: Save after each n-th optimizer step.
+        train_time_interval: Save this often: "DD:HH:MM:SS", a dict such as `{"minutes": 30}`, or a timedelta.
+        every_n_epochs: Save in each n-th epoch.
+        save_on_train_epoch_end: True saves at the epoch's end, and False after each validation. By default the first,
+            unless validation has a cadence of its own: then the second, or without a `monitor` both.
+        enable_version_counter: False overwrites a file of the same name instead of adding `-v1`.
+        trainable_only: Leave out the frozen weights.
+        background: Write the file while training goes on. A sharded checkpoint cannot.
+        storage_options: fsspec's options for a `dirpath` that is a URL.
+
+    Attributes:
+        best_model_path: The best file, or without a `monitor` the newest. Empty before the first save.
+        best_model_score: The best file's score.
+        best_k_models: The score of each ranked file that is kept, by its path.
+        kth_best_model_path: The worst of them, once there are `save_top_k`.
+        kth_value: Its score.
+        current_score: The score of the file that was ranked last.
+        last_model_path: The file that `save_last` keeps.
+        CHECKPOINT_JOIN_CHAR: Joins the parts of a name.
+        CHECKPOINT_EQUALS_CHAR: Stands between a metric's name and its value.
+        CHECKPOINT_NAME_LAST: The template for the file that `save_last` keeps.
+        FILE_EXTENSION: Ends each name.
+        STARTING_VERSION: The first number that `enable_version_counter` adds.
+    """
 
     CHECKPOINT_JOIN_CHAR = "-"
     CHECKPOINT_EQUALS_CHAR = "="
@@ -244,7 +285,10 @@ class ModelCheckpoint(Checkpoint):
     def format_checkpoint_name(
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
     ) -> str:
-        """The path for these metrics: `{epoch}-{val/loss:.2f}` gives `epoch=1-val_loss=0.25.ckpt`."""
+        """The path for these metrics, from the template `filename` or else the callback's own.
+
+        `prefix` goes before the name, and the version number `ver` after it.
+        """
         template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
         equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
         parts = (prefix, fill(template, metrics, equals), None if ver is None else f"v{ver}")

@@ -23,7 +23,15 @@ def require_logger(callback: Callback, trainer: "Trainer") -> None:
 
 
 class LearningRateMonitor(Callback):
-    """Logs each parameter group's learning rate: by "step", by "epoch", or (None) as often as its scheduler steps."""
+    """Logs each parameter group's learning rate, as `lr-AdamW`, or `lr-AdamW/pg1` and so on for several groups.
+
+    A scheduler's or a group's `name` is used if it has one.
+
+    Args:
+        logging_interval: "step" for each logging step, or "epoch". By default as often as the group's scheduler steps.
+        log_momentum: Also log the momentum, or Adam's first beta.
+        log_weight_decay: Also log the weight decay.
+    """
 
     def __init__(
         self,
@@ -95,7 +103,14 @@ def _named_groups(trainer: "Trainer") -> Iterator[tuple[str, dict[str, Any], str
 
 
 class DeviceStatsMonitor(Callback):
-    """Logs the accelerator's figures on each logging step. `cpu_stats=True` adds the host's, under `cpu/`."""
+    """Logs the accelerator's `get_device_stats` for rank 0's device.
+
+    It does so before and after the batch of each logging step, and at the end of a validation or test, under names such
+    as `DeviceStatsMonitor.on_train_batch_end/memory_used`.
+
+    Args:
+        cpu_stats: True adds the host's figures, under `cpu/`. With False, a run on the CPU logs nothing.
+    """
 
     def __init__(self, cpu_stats: bool | None = None) -> None:
         self._cpu_stats = cpu_stats

@@ -27,7 +27,18 @@ class WriteInterval(str, Enum):
 
 
 class BasePredictionWriter(Callback):
-    """Override the method for your `write_interval`. Each rank is given its own share, and each sample is in one."""
+    """Subclass it to write predictions out. Each rank is given its own share, and no sample is in two.
+
+    The indices that it passes are empty, with a warning, for a list, an iterable dataset, or a DataLoader with an
+    `__iter__` of its own.
+
+    Args:
+        write_interval: "batch" calls `write_on_batch_end`, "epoch" calls `write_on_epoch_end`, and "batch_and_epoch"
+            both.
+
+    Attributes:
+        interval: `write_interval`, as an enum with `on_batch` and `on_epoch`.
+    """
 
     def __init__(self, write_interval: Literal["batch", "epoch", "batch_and_epoch"] = "batch") -> None:
         if write_interval not in list(WriteInterval):
@@ -46,13 +57,16 @@ class BasePredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int,
     ) -> None:
-        """`batch_indices` are the places of the batch's samples in the dataset."""
+        """Write one batch's prediction. `batch_indices` are the places of its samples in the dataset."""
         raise NotImplementedError(f"{type(self).__name__} does not define `write_on_batch_end`.")
 
     def write_on_epoch_end(
         self, trainer: "Trainer", pl_module: "Module", predictions: Sequence[Any], batch_indices: Sequence[Any]
     ) -> None:
-        """`batch_indices` is by loader, batch and sample. `predictions` is by loader only if there are several."""
+        """Write all of this rank's predictions.
+
+        `batch_indices` is by loader, batch and sample. `predictions` is by loader only if there are several.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define `write_on_epoch_end`.")
 
     def on_predict_batch_end(

@@ -28,6 +28,7 @@ class ProgressBar(Callback):
 
     @property
     def trainer(self) -> "Trainer":
+        """The Trainer, from `setup` on."""
         if self._trainer is None:
             raise MisconfigurationException(f"{type(self).__name__} has no Trainer until a run has started.")
         return self._trainer
@@ -39,6 +40,7 @@ class ProgressBar(Callback):
 
     @property
     def total_val_batches(self) -> float:
+        """The batches of all validation loaders together."""
         return _total(self.trainer.num_val_batches)
 
     def setup(self, trainer: "Trainer", pl_module: "Module", stage: str) -> None:
@@ -89,7 +91,15 @@ class Task:
 
 
 class RichProgressBar(ProgressBar):
-    """Shows rate, time left and metrics. It redraws by the clock, so a step costs it one look at the time."""
+    """Shows rate, time left and metrics. It redraws by the clock, so a step costs it one look at the time.
+
+
+    Args:
+        refresh_rate: The redraws in a second, of which it makes ten at most. 0 hides the bar.
+        leave: Keep a line for each epoch on a terminal too.
+        theme: Only its `metrics_format` and `metrics_text_delimiter` are used.
+        console_kwargs: For rich's `Console`.
+    """
 
     def __init__(
         self,
@@ -116,6 +126,7 @@ class RichProgressBar(ProgressBar):
 
     @property
     def is_enabled(self) -> bool:
+        """Whether the bar is shown."""
         return self._is_enabled
 
     def disable(self) -> None:
@@ -256,7 +267,13 @@ class RichProgressBar(ProgressBar):
 
 
 class TQDMProgressBar(RichProgressBar):
-    """Lightning's other bar, for code that names it. It is the same bar, with `refresh_rate` in batches."""
+    """Lightning's other bar, for code that names it. It looks the same as `RichProgressBar`.
+
+    Args:
+        refresh_rate: Redraw only at every n-th batch. 0 hides the bar.
+        process_position: Refused unless 0: only rank 0 shows a bar.
+        leave: Keep a line for each epoch on a terminal too.
+    """
 
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
         if process_position:

@@ -39,10 +39,18 @@ class _Meter:
 
 
 class ThroughputMonitor(Callback):
-    """Logs rates over the last `window_size` batches. It waits for the device only when it logs.
+    """Logs totals, such as `train/samples`, and rates, such as `train/device/samples_per_sec`.
 
-    `batch_size_fn` counts a batch's samples and `length_fn` its items, such as tokens. A module with `flops_per_batch`
-    also gets operations a second, and with `available_flops` their share of the device's peak.
+    With several ranks it adds `train/samples_per_sec`: rank 0's rate times the replicas. A module with
+    `flops_per_batch` also gets `flops_per_sec`. Validation is left out of the training time. It waits for the device
+    only when it logs, and before a validation.
+
+    Args:
+        batch_size_fn: Counts a batch's samples.
+        length_fn: Counts a batch's items, such as tokens.
+        window_size: The batches over which a rate is taken.
+        separator: Joins the parts of a name.
+        available_flops: The device's peak, of which `mfu` is the share in use.
     """
 
     def __init__(

@@ -17,7 +17,14 @@ _STAGES = ("train", "sanity_check", "validate", "test", "predict")
 
 
 class Timer(Callback):
-    """Stops training after `duration`, which includes the time spent before a resume."""
+    """Times each stage, and stops training at a limit. `Trainer(max_time=...)` adds one.
+
+    Args:
+        duration: The limit, which includes the time spent before a resume: "DD:HH:MM:SS", a dict such as `{"hours":
+            2}`, or a timedelta. None only measures.
+        interval: Whether to stop after the "step" or the "epoch" in which the time is up.
+        verbose: Say so when it is.
+    """
 
     def __init__(
         self,
@@ -36,18 +43,25 @@ class Timer(Callback):
         self._deadline = float("inf")
 
     def start_time(self, stage: str = "train") -> float | None:
+        """The `time.monotonic()` at which `stage` last began, or None."""
         return self._started.get(_checked(stage))
 
     def end_time(self, stage: str = "train") -> float | None:
+        """The `time.monotonic()` at which `stage` ended, or None if it has not."""
         return self._ended.get(_checked(stage))
 
     def time_elapsed(self, stage: str = "train") -> float:
-        """Seconds spent in "train" (which includes validation), "sanity_check", "validate", "test" or "predict"."""
+        """The seconds that the latest `stage` took, or has taken so far.
+
+        A stage is "train", "sanity_check", "validate", "test" or "predict". "train" includes validation, and the time
+        before a resume.
+        """
         start = self.start_time(stage)
         spent = 0.0 if start is None else self._ended.get(stage, time.monotonic()) - start
         return spent + (self._before_resume if stage == "train" else 0.0)
 
     def time_remaining(self, stage: str = "train") -> float | None:
+        """The seconds of `duration` that `stage` has left, or None without a limit."""
         return None if self._duration is None else self._duration.total_seconds() - self.time_elapsed(stage)
 
     def state_dict(self) -> dict[str, Any]:

@@ -97,8 +97,13 @@ class _Average:
 class WeightAveraging(Callback):
     """Averages the weights during `fit`. Validation and checkpoints get the average, and so does the module at the end.
 
-    `avg_fn` and `multi_avg_fn` are those of torch's `AveragedModel`; without either, all updates count alike. Under
-    FSDP they are given shards. With `use_buffers=False`, buffers are copied and not averaged.
+    Args:
+        device: Where the average is kept, and during validation the trained weights. "cpu" keeps both off the
+            accelerator. By default beside the weights.
+        use_buffers: With False, buffers are copied and not averaged.
+        avg_fn: As for torch's `AveragedModel`; under FSDP it is given shards. Without this or `multi_avg_fn`, all
+            updates count alike.
+        multi_avg_fn: Likewise, for lists of tensors.
     """
 
     _average: _Average | None = None
@@ -117,7 +122,10 @@ class WeightAveraging(Callback):
         self._use_buffers, self._avg_fn, self._multi_avg_fn = use_buffers, avg_fn, multi_avg_fn
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
-        """Asked after each optimizer step and each epoch, with that one's index from 0. All ranks must agree."""
+        """Whether to add the weights to the average now; by default after each optimizer step. All ranks must agree.
+
+        It is asked after each step with `step_idx`, and after each epoch with `epoch_idx`. Both count from 0.
+        """
         return step_idx is not None
 
     def setup(self, trainer: "Trainer", pl_module: "Module", stage: str) -> None:
@@ -218,10 +226,15 @@ class WeightAveraging(Callback):
 
 
 class EMAWeightAveraging(WeightAveraging):
-    """An exponential moving average: each update keeps `decay` of the average.
+    """An exponential moving average of the weights.
 
-    It is updated at each `update_every_n_steps`-th step from `update_starting_at_step` on (0 for never), and also at
-    the end of each epoch from `update_starting_at_epoch` on.
+    Args:
+        device: As for `WeightAveraging`.
+        use_buffers: As for `WeightAveraging`.
+        decay: The share of the average that each update keeps.
+        update_every_n_steps: The optimizer steps between two updates; 0 for none by steps.
+        update_starting_at_step: The step from which those updates are made.
+        update_starting_at_epoch: From this epoch on, also update at each epoch's end. It does not delay the others.
     """
 
     def __init__(

@@ -66,6 +66,7 @@ class HyperparametersMixin:
 
     @property
     def hparams(self) -> Any:
+        """What `save_hyperparameters` kept, as keys and as attributes. Checkpoints and loggers get them."""
         if "_hparams" not in self.__dict__:
             self._hparams = AttributeDict()
         return self._hparams
@@ -82,7 +83,14 @@ class HyperparametersMixin:
         frame: FrameType | None = None,
         logger: bool = True,
     ) -> None:
-        """Keep the constructor's arguments in `hparams`: all, those named, or the keys of one config."""
+        """Keep the constructor's arguments in `hparams`. Call it in the constructor.
+
+        Args:
+            *args: The names to keep, or one dict, namespace or dataclass whose entries to keep. By default all.
+            ignore: The names to leave out.
+            frame: The constructor's stack frame, if that is not the caller's.
+            logger: Whether the loggers get them too.
+        """
         frames = list(_constructor_frames(self, frame or inspect.stack(0)[1].frame))
         arguments, own = _arguments(self, frames), _arguments(self, frames[:1])
         construction = _constructions.get(id(self)) or Construction()

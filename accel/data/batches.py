@@ -25,7 +25,11 @@ def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
 
 
 def move_batch(batch: Any, device: torch.device, move_tensor: Callable[[Tensor], Tensor] | None = None) -> Any:
-    """Move the tensors, and the objects that move themselves, such as a `PackedSequence`."""
+    """Move the tensors, and the objects that move themselves, such as a `PackedSequence`.
+
+
+    `move_tensor` is called on each tensor in place of its `to`.
+    """
     if type(batch) is list and move_tensor is None and all(type(item) is Tensor for item in batch):
         return [tensor.to(device) for tensor in batch]
 

@@ -18,11 +18,15 @@ LENGTHS: dict[str, Any] = {"min_size": min, "max_size_cycle": max, "max_size": m
 
 
 class CombinedLoader:
-    """Loaders in dicts, lists and tuples. A batch has the same shape, with one batch from each.
+    """Several loaders as one. A batch has the shape of `iterables`, with one batch from each.
 
-    The `mode` says what happens when a loader runs out: "min_size" ends there, "max_size_cycle" starts it over, and
-    "max_size" gives None in its place. "sequential" reads the loaders one after the other, and is not for training.
     A loop of your own gets `(batch, batch_idx, dataloader_idx)`.
+
+    Args:
+        iterables: Loaders in dicts, lists and tuples.
+        mode: What happens when a loader runs out. "min_size" ends the epoch, "max_size_cycle" starts that loader over,
+            and "max_size" gives None in its place. "sequential" reads the loaders one after the other: it is not for
+            training, and the only mode for `predict`.
     """
 
     def __init__(self, iterables: Any, mode: Mode = "min_size") -> None:

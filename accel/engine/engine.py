@@ -35,7 +35,24 @@ Location = str | os.PathLike[str]
 
 
 class Engine:
-    """Puts models, optimizers and loaders on whatever hardware there is. docs/engine.md describes each method."""
+    """Puts the models, optimizers and loaders of your own loop on whatever hardware there is.
+
+    Args:
+        accelerator: As for the `Trainer`.
+        strategy: As for the `Trainer`.
+        devices: As for the `Trainer`.
+        num_nodes: As for the `Trainer`.
+        precision: As for the `Trainer`.
+        compile: Compile the forward passes. The loop is yours, so "step" cannot join them with the update.
+        fused_optimizers: As for the `Trainer`.
+        sync_batchnorm: As for the `Trainer`.
+        callbacks: An object or a list of them, whose methods `call` reaches.
+        loggers: A logger or a list of them, for `log` and `log_dict`.
+        plugins: Refused: use `precision`, or subclass a strategy.
+
+    Attributes:
+        seed_everything: The same as `accel.seed_everything`.
+    """
 
     seed_everything = staticmethod(seed_everything)
 
@@ -74,38 +91,47 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
+        """What was made of the request and the hardware, with the reason for each substitution."""
         return self._core.plan
 
     @property
     def accelerator(self) -> Accelerator:
+        """The accelerator in use."""
         return self._core.accelerator
 
     @property
     def strategy(self) -> Strategy:
+        """The strategy in use."""
         return self._core.strategy
 
     @property
     def device(self) -> torch.device:
+        """This rank's device."""
         return self.strategy.root_device
 
     @property
     def global_rank(self) -> int:
+        """This process's place among all, from 0."""
         return self.strategy.global_rank
 
     @property
     def local_rank(self) -> int:
+        """This process's place on its node."""
         return self.strategy.local_rank
 
     @property
     def node_rank(self) -> int:
+        """This node's place among the nodes."""
         return self.strategy.node_rank
 
     @property
     def world_size(self) -> int:
+        """The number of processes on all nodes."""
         return self.strategy.world_size
 
     @property
     def is_global_zero(self) -> bool:
+        """Whether this is rank 0."""
         return self.strategy.is_global_zero
 
     @property
@@ -116,7 +142,10 @@ class Engine:
     # Starting and stopping.
 
     def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Start the other ranks. With a `function`, return its result for the Engine and these arguments."""
+        """Start the other ranks. With a `function`, return `function(engine, *args, **kwargs)`.
+
+        One device needs no `launch`.
+        """
         if function is None:
             self._start()
             return None
@@ -160,7 +189,8 @@ class Engine:
     def stop_requested(self) -> int:
         """The number of a SIGTERM, SIGUSR1 or SIGINT that has reached any rank, or 0. Call it on all, once a step.
 
-        From the first call on, those signals no longer end the process: the loop is to save and leave.
+        From the first call until the launched function returns, those signals no longer end the process: the loop is to
+        save and leave.
         """
         self._launched()
         if self._signals is None:
@@ -173,7 +203,21 @@ class Engine:
     def setup(
         self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
     ) -> Any:
-        """The prepared module; with optimizers, a tuple of it, them, and the scheduler if one is given."""
+        """Prepare a module and its optimizers.
+
+        The prepared module runs its forward pass in the precision. It has the attributes and parameter names of yours,
+        which is its `module`. Its `mark_forward_method("generate")` has another method run as `forward` is.
+
+        Args:
+            module: It is moved to the device, or sharded.
+            *optimizers: Adam and AdamW are fused where that is safe.
+            scheduler: Pass the optimizer's scheduler, so that it follows if a vendor's optimizer takes that one's
+                place.
+            move_to_device: False leaves the module where it is.
+
+        Returns:
+            The prepared module; with optimizers, a tuple of it, them, and the scheduler if one is given.
+        """
         loop = self._launched()
         prepared = loop.add_module(module, move_to_device)
         schedulers = [] if scheduler is None else [scheduler]
@@ -183,6 +227,7 @@ class Engine:
         return (prepared, *wrapped, *schedulers) if optimizers else prepared
 
     def setup_module(self, module: nn.Module, move_to_device: bool = True) -> WrappedModule:
+        """Like `setup` without optimizers, with the same `move_to_device`."""
         prepared = self._launched().add_module(module, move_to_device)
         self._adopt(module, [])
         return prepared
@@ -204,7 +249,13 @@ class Engine:
     def setup_dataloaders(
         self, *dataloaders: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
     ) -> Any:
-        """The prepared loader, or a list of several. Batches are dealt to the ranks in turn, as by a Trainer."""
+        """Return the prepared loader, or a list of several. All ranks must iterate one together.
+
+        Args:
+            *dataloaders: Any loaders that a Trainer takes.
+            use_distributed_sampler: Deal the batches to the ranks. With False, each rank reads its loader as it is.
+            move_to_device: Move each batch to the device.
+        """
         if not dataloaders:
             raise MisconfigurationException("setup_dataloaders needs at least one loader.")
         add = self._launched().add_loader
@@ -236,11 +287,23 @@ class Engine:
         return self._core.precision.forward_context()
 
     def backward(self, tensor: Tensor, *args: Any, weight: Any = None, model: Any = None, **kwargs: Any) -> None:
-        """Add the gradient of the ranks' mean loss, in which each counts by `weight`: by default, its batch's size."""
+        """Add the gradient of the ranks' weighted mean loss.
+
+        Args:
+            tensor: This rank's mean loss.
+            *args: For `Tensor.backward`.
+            weight: What the loss counts for among the ranks. By default the size of the batch that a prepared loader
+                gave last, and 1 outside a loader's loop.
+            model: Has no effect.
+            **kwargs: For `Tensor.backward`.
+        """
         self._launched().backward(tensor, weight, args, kwargs)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
-        """Backward passes in this block send no gradients. The next one outside it sends their sum."""
+        """If `enabled`, backward passes in this block send no gradients. The next one outside it sends their sum.
+
+        That holds for all prepared modules, and not only for this one.
+        """
         if not isinstance(internals.uncompiled(module)[0], WrappedModule):
             raise TypeError("no_backward_sync takes the module that `setup` returned.")
         return self._launched().holding_gradients(enabled)
@@ -254,7 +317,19 @@ class Engine:
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor | None:
-        """Clip the optimizer's unscaled gradients by value or by norm. The latter returns the norm that they had."""
+        """Clip the optimizer's whole, unscaled gradient, by value or by norm.
+
+        Args:
+            module: The prepared module.
+            optimizer: The prepared optimizer.
+            clip_val: The largest absolute value. Pass this or `max_norm`.
+            max_norm: The largest norm.
+            norm_type: The norm's order.
+            error_if_nonfinite: Raise if the norm is NaN or infinite, except under a loss scaler, which skips that step.
+
+        Returns:
+            With `max_norm`, the norm before clipping.
+        """
         step, module, optimizer = self._launched().step, unwrapped_module(module), unwrapped(optimizer)
         if clip_val is not None and max_norm is None:
             return step.clip(module, optimizer, "value", clip_val)
@@ -274,7 +349,17 @@ class Engine:
         *,
         storage_options: Options = None,
     ) -> None:
-        """Write modules, optimizers, loaders and other values, with the random generators. Call it on every rank."""
+        """Write a checkpoint atomically. Call it on every rank.
+
+        It adds the random generators, the loss scaler, and gradients that no step has used yet.
+
+        Args:
+            path: A path or a URL.
+            state: Modules, optimizers, prepared loaders, objects with a `state_dict`, lists and dicts of those, and
+                plain values.
+            filter: For a key of `state`, a function of an entry's name and value that says whether to keep it.
+            storage_options: fsspec's options for the URL.
+        """
         loop = self._launched()
         any_path(path, storage_options)
         _save_logs(self.loggers, self.is_global_zero)
@@ -291,7 +376,16 @@ class Engine:
         weights_only: bool | None = None,
         storage_options: Options = None,
     ) -> dict[str, Any]:
-        """Restore the objects in `state`, and replace its other values. Returns what else the file holds."""
+        """Restore what `save` wrote, and return what else the file holds. Call it on every rank.
+
+        Args:
+            path: A path or a URL.
+            state: Its objects are restored, and its other values replaced. What `save` added comes back only if it has
+                an optimizer or a loader.
+            strict: With False, the file may lack keys of `state`, and a module's keys need not match.
+            weights_only: False lets the file run code as it loads, so pass it only for a file that you trust.
+            storage_options: fsspec's options for the URL.
+        """
         loop = self._launched()
         any_path(path, storage_options)
         live = {str(index): parameter for index, parameter in enumerate(loop.step.parameters())}
@@ -309,7 +403,11 @@ class Engine:
         weights_only: bool | None = None,
         storage_options: Options = None,
     ) -> None:
-        """Restore a module or an optimizer from a file that holds just its state dict."""
+        """Restore a module or an optimizer from a file that holds just its state dict.
+
+
+        `strict`, `weights_only` and `storage_options` are as in `load`.
+        """
         any_path(path, storage_options)
         step, raw = self._launched().step, self.strategy.load_checkpoint(path, weights_only)
         saving.unpack({"raw": raw}, {"raw": obj}, strict, step, self._core.generators, path)
@@ -317,23 +415,37 @@ class Engine:
     # Between ranks.
 
     def barrier(self, name: str | None = None) -> None:
+        """Wait for all ranks. `name` has no effect."""
         self._launched()
         self.strategy.barrier(name)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
+        """The object of rank `src`."""
         self._launched()
         return self.strategy.broadcast(obj, src)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged."""
+        """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged.
+
+
+        With `sync_grads`, gradients flow back to each rank. `group` must be None, or the group of all ranks.
+        """
         return self._over_tensors(data, lambda tensor: self.strategy.all_gather(tensor, group, sync_grads))
 
     def all_cat(self, data: Any, sync_grads: bool = False) -> Any:
-        """Join each tensor in `data` over the ranks along its first dimension, whose length may differ."""
+        """Join each tensor in `data` over the ranks along its first dimension, whose length may differ.
+
+
+        Padding batches are left out. With `sync_grads`, gradients flow back to each rank.
+        """
         return self._over_tensors(data, lambda tensor: self.strategy.all_cat(tensor, sync_grads))
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """The "mean", "sum", "min" or "max" of each tensor in `data` over the ranks. Tensors are changed in place."""
+        """Combine each tensor in `data` over the ranks, by the `reduce_op` "mean", "sum", "min" or "max".
+
+        A tensor is changed in place, unless it needs a gradient or the result has another dtype. `group` must be None,
+        or the group of all ranks.
+        """
 
         def reduce(tensor: Tensor) -> Tensor:
             result = self.strategy.reduce(tensor, group, reduce_op)
@@ -366,13 +478,15 @@ class Engine:
 
     @property
     def logger(self) -> Any:
+        """The first logger, or None."""
         return self.loggers[0] if self.loggers else None
 
     def log(self, name: str, value: Any, step: int | None = None) -> None:
+        """`log_dict` for one value, under the same `step`."""
         self.log_dict({name: value}, step)
 
     def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Give rank 0's values to the loggers. To log a mean over the ranks, call `all_reduce` first."""
+        """Give rank 0's values to the loggers, under `step`. For a mean over the ranks, call `all_reduce` first."""
         if large := [name for name, value in metrics.items() if isinstance(value, Tensor) and value.numel() != 1]:
             raise MisconfigurationException(f"{large[0]!r} is a tensor of several numbers. Log its mean or its parts.")
         if self.loggers and self.is_global_zero:

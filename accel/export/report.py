@@ -18,8 +18,11 @@ class Placement:
     """One operator of the exported graph."""
 
     op: str
+    """The operator's name."""
     module: str
+    """The module that called it; empty for the model itself."""
     location: str
+    """The file and line of that call, where they are known."""
     reason: str | None
     """Why it stays on the CPU; None where it is delegated."""
 
@@ -30,21 +33,31 @@ class Placement:
 
 @dataclass(frozen=True)
 class ExportReport:
+    """What `to_vgf` wrote, and how well it agrees with the model. Print it for a summary."""
+
     path: str
+    """The file."""
     quantize: str | None
+    """The quantization, or None for floating point."""
     inputs: list[str]
     """The dtype and shape of each input. They are fixed in the file."""
     delegated: list[Placement]
+    """The operators that the VGF backend runs."""
     on_cpu: list[Placement]
+    """The operators that stay on the CPU."""
     calibration_batches: int
+    """The inputs from which the quantization took its ranges."""
     ran: bool
+    """Whether the file was run and compared with the model."""
     not_run_reason: str | None = None
+    """Why not, if it was not."""
     max_difference: float | None = None
     """The largest absolute difference between the file's outputs and the PyTorch model's, on the example."""
     max_output: float | None = None
     """The largest absolute output of the PyTorch model, as a scale for `max_difference`."""
 
     def as_dict(self) -> dict[str, Any]:
+        """The report as values that JSON can hold."""
         values = asdict(self)
         if not math.isfinite(self.max_difference or 0):
             values["max_difference"] = None  # JSON has no NaN.

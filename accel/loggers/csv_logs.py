@@ -23,7 +23,19 @@ _FLUSH_SECONDS = 10.0
 
 
 class CSVLogger(FolderLogger):
-    """Writes one row for each call of `log_metrics` to `save_dir/name/version_N/metrics.csv`."""
+    """Writes one row for each call of `log_metrics` to `save_dir/name/version_N/metrics.csv`.
+
+
+    Args:
+        save_dir: A folder or a URL.
+        name: The experiment's folder in it.
+        version: A number N for `version_N`, or a folder's name. By default the next number, or that of a resumed run.
+        prefix: Goes before each metric's name, with a hyphen.
+        flush_logs_every_n_steps: The most steps between two writes. It also writes when a row comes more than 10
+            seconds after the last write, at each epoch's end and before each checkpoint.
+        root_dir: Fabric's name for `save_dir`.
+        storage_options: fsspec's options for the URL.
+    """
 
     def __init__(
         self,
@@ -48,6 +60,7 @@ class CSVLogger(FolderLogger):
 
     @property
     def experiment(self) -> Any:
+        """The open file. On ranks above 0, an object that takes any call and does nothing."""
         if not is_rank_zero():
             return Silent()
         if self._file is None:

@@ -25,9 +25,19 @@ END_PATIENCE = 10.0
 
 
 class MLFlowLogger(Logger):
-    """Logs to one MLflow run: at `tracking_uri`, else at MLFLOW_TRACKING_URI, else in the folder `save_dir`.
+    """Logs to one MLflow run. A server is written to from the background.
 
-    A server is written to from the background. With `synchronous=True` each call waits for it, except in an outage.
+    Args:
+        experiment_name: The experiment, which is made if it does not exist.
+        run_name: The name of a new run.
+        tracking_uri: The server or store. By default the variable `MLFLOW_TRACKING_URI`, or else `save_dir`.
+        tags: The tags of a new run.
+        save_dir: The local folder to log to, if there is no URI.
+        log_model: True uploads the kept checkpoints when a run ends, and "all" uploads each as it is saved.
+        prefix: Goes before each metric's name, with a hyphen.
+        artifact_location: Where a new experiment keeps its artifacts.
+        run_id: The run to log to. By default a new one, or that of a resumed run.
+        synchronous: Have each call wait for the server, except in an outage.
     """
 
     def __init__(
@@ -70,12 +80,13 @@ class MLFlowLogger(Logger):
 
     @property
     def run_id(self) -> str | None:
-        """None while a server that is down has not made the run."""
+        """The run's id. None while a server that is down has not made the run."""
         self._open()
         return self._run.run_id
 
     @property
     def experiment_id(self) -> str | None:
+        """The experiment's id, once the server has told it."""
         self._open()
         return self._run.experiment_id
 

@@ -16,7 +16,20 @@ _EVENTS = "events.out.tfevents.*"
 
 
 class TensorBoardLogger(FolderLogger):
-    """Writes to `save_dir/name/version_N/sub_dir`. Further keywords go to torch's `SummaryWriter`."""
+    """Writes TensorBoard's event files to `save_dir/name/version_N/sub_dir`.
+
+    Args:
+        save_dir: A folder or a URL.
+        name: The experiment's folder in it.
+        version: A number N for `version_N`, or a folder's name. By default the next number, or that of a resumed run.
+        log_graph: Record the model's graph, from its `example_input_array`.
+        default_hp_metric: Log `hp_metric` as -1 with the hyperparameters, which TensorBoard lists only beside a metric.
+        prefix: Goes before each metric's name, with a hyphen.
+        sub_dir: A folder inside the version's.
+        root_dir: Fabric's name for `save_dir`.
+        storage_options: fsspec's options for the URL.
+        **kwargs: For torch's `SummaryWriter`.
+    """
 
     def __init__(
         self,
@@ -80,6 +93,7 @@ class TensorBoardLogger(FolderLogger):
             self.save()
 
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
+        """Record the hyperparameters, beside `metrics` at `step`: a dict, or one value for `hp_metric`."""
         from torch.utils.tensorboard.summary import hparams
 
         self._write_hparams(params)

@@ -25,7 +25,23 @@ _UPLOAD_SECONDS = 600.0
 
 
 class WandbLogger(Logger):
-    """Logs to one W&B run, with `trainer/global_step` as its x axis. Further keywords go to `wandb.init`."""
+    """Logs to one W&B run, with `trainer/global_step` as its x axis.
+
+    Args:
+        name: The run's name.
+        save_dir: The local folder in which W&B keeps `wandb/`.
+        version: The id of the run to log to. By default a new one, or that of a resumed run.
+        offline: Send nothing, and keep the run in `save_dir`.
+        dir: Another name for `save_dir`.
+        id: Another name for `version`.
+        project: By default the variable `WANDB_PROJECT`, or else "lightning_logs".
+        log_model: True uploads the kept checkpoints when a run ends, and "all" uploads each as it is saved.
+        experiment: An open `wandb.Run` to log to.
+        prefix: Goes before each metric's name, with a hyphen.
+        checkpoint_name: The name of the uploaded artifact. By default `model-` and the run's id.
+        add_file_policy: W&B's `policy` for an artifact's files: "mutable" or "immutable".
+        **kwargs: For `wandb.init`.
+    """
 
     def __init__(
         self,
@@ -145,27 +161,33 @@ class WandbLogger(Logger):
                 json.dump(self._last_steps, file)
 
     def watch(self, model: Any, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True) -> None:
+        """Have W&B record the model's gradients or weights.
+
+        `log`, `log_freq` and `log_graph` go to the run's `watch`.
+        """
         self.experiment.watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
 
     def log_table(
         self, key: str, columns: Any = None, data: Any = None, dataframe: Any = None, step: int | None = None
     ) -> None:
+        """Log a `wandb.Table` at `step`, from `columns` and `data`, or from a `dataframe`."""
         import wandb
 
         self.log_metrics({key: wandb.Table(columns=columns, data=data, dataframe=dataframe)}, step)
 
     log_text = log_table
+    """Another name for `log_table`."""
 
     def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: list[Any]) -> None:
-        """Each further keyword, such as `caption`, has one entry for each image."""
+        """Log images at `step`. Each further keyword, such as `caption`, has one entry for each image."""
         self._log_media("Image", key, images, step, kwargs)
 
     def log_audio(self, key: str, audios: list[Any], step: int | None = None, **kwargs: list[Any]) -> None:
-        """Like `log_image`."""
+        """Like `log_image`: log sounds at `step`."""
         self._log_media("Audio", key, audios, step, kwargs)
 
     def log_video(self, key: str, videos: list[Any], step: int | None = None, **kwargs: list[Any]) -> None:
-        """Like `log_image`."""
+        """Like `log_image`: log videos at `step`."""
         self._log_media("Video", key, videos, step, kwargs)
 
     def _log_media(self, kind: str, key: str, items: list[Any], step: int | None, options: dict[str, Any]) -> None:

@@ -29,7 +29,9 @@ class Finding:
     """The calls of one operator in one dtype, from one line of one module."""
 
     op: str
+    """The operator's short name, such as "sum"."""
     dtype: str
+    """The dtype's name, such as "float32"."""
     verdict: str
     """"supported", "dtype" (listed, but not for this dtype) or "unlisted"."""
     module: str
@@ -37,7 +39,9 @@ class Finding:
     location: str
     """"file:line" of the nearest caller outside torch and accel."""
     count: int
+    """The number of calls."""
     remedy: str | None
+    """What to try instead, where that is known."""
     call: str
     """The full name of what was called, such as "torch.Tensor.sum"."""
     row: str | None
@@ -63,22 +67,31 @@ def _is_minor(finding: Finding) -> bool:
 
 @dataclass(frozen=True)
 class Report:
+    """What `check` found. Print it for a summary."""
+
     target: str
+    """"hpu" or "vgf"."""
     findings: list[Finding]
     """Problems first: the user's own, then those inside libraries."""
     precision: str | None = None
+    """The precision that the model ran in, for "hpu"."""
     quantize: str | None = None
+    """The quantization that it was judged for, if any."""
     changes: tuple[Change, ...] = ()
+    """What accel substituted for the request, each with its reason."""
 
     @property
     def problems(self) -> list[Finding]:
+        """The findings whose verdict is not "supported"."""
         return [finding for finding in self.findings if finding.verdict != "supported"]
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
     def as_dict(self) -> dict[str, Any]:
+        """The report as values that JSON can hold."""
         findings = [{**asdict(finding), "library": finding.library} for finding in self.findings]
         changes = [asdict(change) for change in self.changes]
         return {**asdict(self), "findings": findings, "changes": changes, "ok": self.ok}

@@ -13,12 +13,16 @@ QUANTIZATION_MODES = ("8x8", "16x8", "8x4")
 
 @dataclass(frozen=True)
 class Row:
-    """One row of a vendor's table. Only VGF rows have `profiles` and `quantization`."""
+    """One row of a vendor's table."""
 
     api: str
+    """The operator, as the vendor writes it."""
     dtypes: tuple[str, ...]
+    """The dtypes that it is listed for."""
     profiles: tuple[str, ...] = ()
+    """The profiles that it is listed for: "FP", "INT" or both. Only VGF rows have any."""
     quantization: tuple[str, ...] = ()
+    """The quantization modes that it is listed for. Only VGF rows have any."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -27,6 +31,7 @@ class Row:
 
     @property
     def op(self) -> str:
+        """The last part of the first of `names`."""
         return self.names[0].rpartition(".")[2]
 
 

@@ -24,8 +24,14 @@ def verify(
 ) -> Report:
     """Try on a short run whether a program is repeatable, resumes exactly, and can be split.
 
-    Each argument is a function that builds a part afresh: the module; a DataModule or a training loader; and a dict
-    of the Trainer's arguments. The report is true if no check failed, so a test can `assert verify(...)`.
+    Args:
+        model: A function that builds the module afresh.
+        data: A function that builds a DataModule or a training loader, unless the module has its own data.
+        trainer: A function that gives a dict of the Trainer's arguments.
+        seed: The seed that each run starts from.
+
+    Returns:
+        A report that is true if no check failed, so a test can `assert verify(...)`.
     """
     for name, factory in {"model": model, "data": data or dict, "trainer": trainer or dict}.items():
         if not callable(factory) or isinstance(factory, Module):

@@ -20,7 +20,15 @@ D = TypeVar("D", bound="DataModule")
 
 
 class DataModule(DataHooks, HyperparametersMixin):
-    """Define `train_dataloader`, `val_dataloader`, `test_dataloader` or `predict_dataloader`."""
+    """A dataset's preparation and loaders in one class.
+
+    Define `train_dataloader`, `val_dataloader`, `test_dataloader` or `predict_dataloader`.
+
+    Attributes:
+        CHECKPOINT_HYPER_PARAMS_KEY: The key under which to find `hparams` in a checkpoint. Setting it has no effect.
+        CHECKPOINT_HYPER_PARAMS_NAME: Lightning's key for the name of the argument that held them.
+        CHECKPOINT_HYPER_PARAMS_TYPE: Lightning's key for their type.
+    """
 
     CHECKPOINT_HYPER_PARAMS_KEY = "datamodule_hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "datamodule_hparams_name"
@@ -31,6 +39,7 @@ class DataModule(DataHooks, HyperparametersMixin):
 
     @property
     def trainer(self) -> "Trainer | None":
+        """The Trainer of the latest run, or None."""
         return self._trainer
 
     @trainer.setter
@@ -41,11 +50,14 @@ class DataModule(DataHooks, HyperparametersMixin):
         __getattr__ = missing_attribute
 
     def state_dict(self) -> dict[str, Any]:
+        """What to keep in each checkpoint."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what `state_dict` gave, when a run loads a checkpoint. That is after `setup`."""
 
-    def on_exception(self, exception: BaseException) -> None: ...
+    def on_exception(self, exception: BaseException) -> None:
+        """Called when an exception ends a run."""
 
     @classmethod
     def from_datasets(
@@ -58,9 +70,16 @@ class DataModule(DataHooks, HyperparametersMixin):
         num_workers: int = 0,
         **datamodule_kwargs: Any,
     ) -> D:
-        """A DataModule over datasets, or lists or dicts of them. The training data is shuffled.
+        """A DataModule over datasets, or lists or dicts of them.
 
-        A constructor that takes `batch_size` or `num_workers` gets them too.
+        Args:
+            train_dataset: The training data. It is shuffled, unless it is an `IterableDataset`.
+            val_dataset: The validation data.
+            test_dataset: The test data.
+            predict_dataset: The data to predict on.
+            batch_size: For each DataLoader, and for a constructor that takes it.
+            num_workers: Likewise.
+            **datamodule_kwargs: For the constructor.
         """
         parameters = inspect.signature(cls).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -85,7 +104,11 @@ class DataModule(DataHooks, HyperparametersMixin):
         hparams_file: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> D:
-        """Build the DataModule from its saved hyperparameters, with `kwargs` in their place, and restore its state."""
+        """Build the DataModule from its saved hyperparameters, with `kwargs` in their place, and restore its state.
+
+
+        `weights_only` and `hparams_file` are as in `Module.load_from_checkpoint`.
+        """
         return load_datamodule(cls, checkpoint_path, weights_only, hparams_file, kwargs)
 
 

@@ -28,14 +28,26 @@ M = TypeVar("M", bound="Module")
 
 
 class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
-    """Define `training_step` and `configure_optimizers`; every other method is optional."""
+    """A `torch.nn.Module` with its steps and optimizers.
+
+    Define `training_step` and `configure_optimizers`; every other method is optional. Each step may leave out
+    `batch_idx`. An `on_` hook runs on every rank, and after the callbacks' hook of the same name unless `Callback` says
+    otherwise.
+
+    Attributes:
+        CHECKPOINT_HYPER_PARAMS_KEY: The key under which to find `hparams` in a checkpoint. Setting it has no effect.
+        CHECKPOINT_HYPER_PARAMS_NAME: Lightning's key for the name of the argument that held them.
+        CHECKPOINT_HYPER_PARAMS_TYPE: Lightning's key for their type.
+    """
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
     CHECKPOINT_HYPER_PARAMS_TYPE = "hparams_type"
 
     automatic_optimization = True
+    """With False, `training_step` calls `manual_backward` and steps the optimizers and schedulers itself."""
     example_input_array: Any = None
+    """An input for `forward`, from which the summary takes its shapes and TensorBoard its graph."""
     fabric: Any = None
     """The Engine that has set this module up, if one has."""
     fabric_optimizers: Sequence[Optimizer] = ()
@@ -48,29 +60,51 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
         self._dtype = torch.get_default_dtype()
         self._untoggled: list[Tensor] = []
 
-    # What users define. Each step may leave out `batch_idx`.
+    # What users define.
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the mean loss, a dict with "loss" and optionally "weight", or None to skip the batch."""
+        """Takes `(batch, batch_idx)`, and returns the batch's mean loss, a dict with "loss", or None to skip it.
+
+        The dict's "weight", such as a number of tokens, is what the loss counts for among the batches and ranks of an
+        optimizer step. By default that is the number of samples that the DataLoader batched, or else 1.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define `training_step`.")
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any: ...
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes `(batch, batch_idx)`, and with several loaders `dataloader_idx`.
 
-    def test_step(self, *args: Any, **kwargs: Any) -> Any: ...
+        Runs in eval mode, without gradients.
+        """
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Like `validation_step`, for `Trainer.test`."""
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Like `validation_step`, for `Trainer.predict`, which returns its results. By default `self(batch)`."""
         return self(args[0] if args else kwargs["batch"])
 
     def configure_optimizers(self) -> Any:
+        """Make the optimizers and schedulers. Called in each `fit`, once the module is on its device.
+
+        A scheduler may be a dict with "scheduler", "interval" ("epoch", the default, or "step"), "frequency", "name",
+        and for a plateau scheduler "monitor" and "strict". That kind steps only when its metric has been logged since
+        its last step.
+
+        Returns:
+            An optimizer, a list of them, two lists `(optimizers, schedulers)`, a dict with "optimizer" and
+                "lr_scheduler", a list of such dicts, or None. Several optimizers need manual optimization.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define `configure_optimizers`.")
 
     def configure_callbacks(self) -> "Sequence[Callback] | Callback":
+        """Callbacks to add at the start of each run. They replace the Trainer's of the same class or a base of it."""
         return []
 
     # Where the module stands.
 
     @property
     def trainer(self) -> "Trainer":
+        """The Trainer of the latest run. Before the first, reading it raises a RuntimeError."""
         if self._trainer is None:
             raise RuntimeError(f"{type(self).__name__} is not attached to a Trainer yet.")
         return self._trainer
@@ -88,7 +122,10 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     @property
     def strict_loading(self) -> bool:
-        """Whether a checkpoint must have exactly this module's weights. None means True."""
+        """Whether a checkpoint must have exactly this module's weights.
+
+        Set it to False to allow other keys, or fewer.
+        """
         return self._strict_loading is not False
 
     @strict_loading.setter
@@ -110,6 +147,7 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the module is, or from `setup` on, where the run is about to put it."""
         return self._device
 
     @device.setter
@@ -119,6 +157,7 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The floating-point dtype that the module was last cast to, or else torch's default when it was built."""
         return self._dtype
 
     def _apply(self: M, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> M:
@@ -129,14 +168,17 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     @property
     def current_epoch(self) -> int:
+        """The Trainer's `current_epoch`, or 0 without one."""
         return self._trainer.current_epoch if self._trainer else 0
 
     @property
     def global_step(self) -> int:
+        """The Trainer's `global_step`, or 0 without one."""
         return self._trainer.global_step if self._trainer else 0
 
     @property
     def global_rank(self) -> int:
+        """This process's place among all, or 0 without a Trainer or an Engine."""
         return self._runner.global_rank if self._runner else 0
 
     @property
@@ -146,14 +188,17 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     @property
     def local_rank(self) -> int:
+        """This process's place on its node, or 0 without a Trainer or an Engine."""
         return self._runner.local_rank if self._runner else 0
 
     @property
     def logger(self) -> "Logger | None":
+        """The run's first logger, or None."""
         return self._runner.logger if self._runner else None
 
     @property
     def loggers(self) -> "list[Logger]":
+        """All of the run's loggers."""
         return self._runner.loggers if self._runner else []
 
     # Logging and talking to other ranks.
@@ -175,7 +220,30 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        """Log a number, a one-element tensor or a torchmetrics metric. Values are always combined over the ranks."""
+        """Record a metric, from a step or a hook of a training, validation or test epoch.
+
+        An epoch's value is always combined over the ranks. With both `on_step` and `on_epoch`, the names end in `_step`
+        and `_epoch`. Values stay on the device until a logging step.
+
+        Args:
+            name: The metric's name in the logs and in `trainer.callback_metrics`.
+            value: A number, a one-element tensor, or a torchmetrics object that is an attribute of the module. An
+                object that computes a dict logs `name/key` for each entry.
+            prog_bar: Show it beside the progress bar.
+            logger: False keeps it from the loggers.
+            on_step: Log each step's value. By default only for a training batch.
+            on_epoch: Log one value for the epoch. By default everywhere but in a training batch.
+            reduce_fx: How batches and ranks are combined: "mean", weighted by `batch_size`, or "sum", "min" or "max".
+            enable_graph: Refused if True: values are detached.
+            sync_dist: Combine a training step's value over the ranks at every step, and not only at logging steps.
+            sync_dist_group: Refused unless None: all ranks take part.
+            add_dataloader_idx: With several loaders, add `/dataloader_idx_N` to the name. With False, a name combines
+                all loaders that log it.
+            batch_size: The value's weight in the mean. By default the DataLoader's count, or else the length of the
+                batch's first tensor.
+            metric_attribute: Has no effect: accel finds the torchmetrics object itself.
+            rank_zero_only: Count only rank 0's value.
+        """
         if enable_graph or sync_dist_group is not None:
             raise MisconfigurationException(
                 "self.log has no `enable_graph` or `sync_dist_group`: values are detached and combined over all ranks. "
@@ -208,12 +276,20 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
             safe_print(*args, **kwargs)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged."""
+        """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged.
+
+
+        With `sync_grads`, gradients flow back to each rank. `group` must be None, or the group of all ranks.
+        """
         gather = self.trainer.strategy.all_gather
         return over_tensors(data, self.device, lambda tensor: gather(tensor, group, sync_grads))
 
     def all_cat(self, data: Any, sync_grads: bool = False) -> Any:
-        """Join each tensor in `data` over the ranks along its first dimension, whose length may differ."""
+        """Join each tensor in `data` over the ranks along its first dimension, whose length may differ.
+
+
+        Padding batches are left out. With `sync_grads`, gradients flow back to each rank.
+        """
         join = self.trainer.strategy.all_cat
         return over_tensors(data, self.device, lambda tensor: join(tensor, sync_grads))
 
@@ -226,7 +302,11 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
         return loop.optimization
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        """The optimizer, or a list of several, wrapped so that `step` handles precision, hooks and counting."""
+        """The optimizer, or a list of several, wrapped so that `step` handles precision, hooks and counting.
+
+
+        `use_pl_optimizer=False` gives them unwrapped.
+        """
         if self._trainer is None and self.fabric is not None:
             optimizers = self.fabric_optimizers
         else:
@@ -248,6 +328,7 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
             self._optimization.manual_backward(loss, *args, **kwargs)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Runs each backward pass, on a loss that has been weighted and scaled. Override it, but do not call it."""
         loss.backward(*args, **kwargs)
 
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
@@ -260,6 +341,7 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
         self.trainer.strategy.note_freezing()
 
     def untoggle_optimizer(self, optimizer: Optimizer) -> None:
+        """Unfreeze what `toggle_optimizer` froze."""
         self._thaw()
         self.trainer.strategy.note_freezing()
 
@@ -269,6 +351,7 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     @contextmanager
     def toggled_optimizer(self, optimizer: Optimizer) -> Iterator[None]:
+        """A block between `toggle_optimizer` and `untoggle_optimizer`."""
         self.toggle_optimizer(optimizer)
         try:
             yield
@@ -278,7 +361,10 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """Clip the unscaled gradients by "norm" or "value". What is not given comes from the Trainer."""
+        """Clip the unscaled gradients to `gradient_clip_val`, by the `gradient_clip_algorithm` "norm" or "value".
+
+        What is not given comes from the Trainer.
+        """
         check_clipping(gradient_clip_val, gradient_clip_algorithm)
         if limit := self.trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val:
             algorithm = (gradient_clip_algorithm or self.trainer.gradient_clip_algorithm or "norm").lower()
@@ -287,17 +373,32 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
+        """Override it to clip in your own way. Under automatic optimization it follows `on_before_optimizer_step`.
+
+        `gradient_clip_val` and `gradient_clip_algorithm` are the Trainer's.
+        """
         self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Callable[[], Any] | None = None
     ) -> None:
+        """Runs each step under automatic optimization.
+
+        An override must pass `optimizer_closure` to `optimizer.step`: it runs the last batch's forward and backward
+        pass.
+        """
         optimizer.step(closure=optimizer_closure)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        """Clears the gradients under automatic optimization, before the first backward pass of each optimizer step."""
         optimizer.zero_grad()
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        """Steps a scheduler when it is due, under automatic optimization.
+
+        Override it for a scheduler whose `step` takes other arguments, such as timm's. `metric` is the monitored value
+        for a plateau scheduler, and None for any other.
+        """
         if metric is None:
             scheduler.step()
         else:
@@ -306,25 +407,33 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
     # Modes. The loops put each submodule's own mode back after an evaluation.
 
     def on_validation_model_zero_grad(self) -> None:
+        """Frees the gradients before a validation in `fit`. Not called in the middle of an accumulation window."""
         self.zero_grad()
 
     def on_validation_model_eval(self) -> None:
+        """Sets eval mode, before `on_validation_start`."""
         self.eval()
 
-    def on_validation_model_train(self) -> None: ...
+    def on_validation_model_train(self) -> None:
+        """Called after `on_validation_end`, when each layer has its earlier mode back."""
 
     def on_test_model_eval(self) -> None:
+        """Sets eval mode, before `on_test_start`."""
         self.eval()
 
-    def on_test_model_train(self) -> None: ...
+    def on_test_model_train(self) -> None:
+        """Called after `on_test_end`, when each layer has its earlier mode back."""
 
     def on_predict_model_eval(self) -> None:
+        """Sets eval mode, before `on_predict_start`."""
         self.eval()
 
     def freeze(self: M) -> M:
+        """Turn off every parameter's gradient, and set eval mode."""
         return self.requires_grad_(False).eval()
 
     def unfreeze(self: M) -> M:
+        """Turn on every parameter's gradient, and set train mode."""
         return self.requires_grad_(True).train()
 
     @classmethod
@@ -339,20 +448,28 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
         hparams_file: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> M:
-        """Build the module from its saved hyperparameters, with `kwargs` in their place, and load its weights.
+        """Build the module from its saved hyperparameters, and load its weights.
 
-        The module is on the CPU unless `map_location` names a device. `weights_only=False` lets the file run code.
-        `hparams_file`, in YAML or CSV, replaces the saved hyperparameters.
+        Args:
+            checkpoint_path: A path, a URL or an open file.
+            map_location: The device for the module. By default the CPU.
+            strict: Whether the keys must match exactly. By default `strict_loading`.
+            weights_only: False lets the file run code as it loads, so pass it only for a file that you trust.
+            hparams_file: A YAML or CSV file that replaces the saved hyperparameters.
+            **kwargs: Constructor arguments in place of the saved ones, and `storage_options` for a URL.
         """
         return load_module(cls, checkpoint_path, map_location, strict, weights_only, hparams_file, kwargs)
 
     def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not supported. Use `torch.onnx.export`."""
         raise NotImplementedError("accel has no `to_onnx`. Call torch.onnx.export on the module.")
 
     def to_tensorrt(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not supported. Use `torch_tensorrt.compile`."""
         raise NotImplementedError("accel has no `to_tensorrt`. Call torch_tensorrt.compile on the module.")
 
     def to_torchscript(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not supported. Use `torch.export.export`."""
         raise NotImplementedError("accel has no `to_torchscript`. Call torch.export.export on the module.")
 
 

@@ -48,42 +48,52 @@ class TrainerProperties:
 
     @property
     def plan(self) -> "Plan":
+        """What was made of the request and the hardware, with the reason for each substitution."""
         return self.run_state.engine.plan
 
     @property
     def precision(self) -> str:
+        """The full name of the precision in use, which may differ from the request."""
         return self.plan.precision
 
     @property
     def global_rank(self) -> int:
+        """This process's place among all, from 0."""
         return self.strategy.global_rank
 
     @property
     def local_rank(self) -> int:
+        """This process's place on its node."""
         return self.strategy.local_rank
 
     @property
     def node_rank(self) -> int:
+        """This node's place among the nodes."""
         return self.strategy.node_rank
 
     @property
     def world_size(self) -> int:
+        """The number of processes on all nodes."""
         return self.strategy.world_size
 
     @property
     def is_global_zero(self) -> bool:
+        """Whether this is rank 0."""
         return self.strategy.global_rank == 0
 
     @property
     def num_nodes(self) -> int:
+        """The number of machines."""
         return self.plan.num_nodes
 
     @property
     def num_devices(self) -> int:
+        """The number of devices on this node."""
         return len(self.plan.devices)
 
     @property
     def device_ids(self) -> list[int]:
+        """The indices of this node's devices."""
         devices = map(torch.device, self.plan.devices)
         return [place if device.index is None else device.index for place, device in enumerate(devices)]
 
@@ -91,22 +101,30 @@ class TrainerProperties:
 
     @property
     def lightning_module(self) -> Module:
-        """None before the first run or `strategy.connect`."""
+        """The module of the latest run. None before the first run or `strategy.connect`."""
         return self.strategy.lightning_module
 
     model = lightning_module
+    """Another name for `lightning_module`."""
 
     @property
     def global_step(self) -> int:
+        """The optimizer steps so far, skipped ones included. With several optimizers, those of each count."""
         return self.run_state.progress.global_step
 
     @property
     def current_epoch(self) -> int:
+        """The epochs that have ended, which is the index of the running one."""
         return self.run_state.progress.epoch
 
     @property
     def fit_loop(self) -> Any:
-        """The limits and counters, in Lightning's arrangement."""
+        """The limits and counters, in Lightning's arrangement.
+
+        It has `max_epochs`, `min_epochs`, `epoch_loop.max_steps`, `min_steps`, `batch_idx`, `total_batch_idx`,
+        `max_batches`, `epoch_progress` and `epoch_loop.batch_progress`. The limits can be set, and so can
+        `epoch_progress.current.completed`, between epochs; `epoch_progress.reset()` sets it to 0.
+        """
         from accel.compat.fit_loop import FitLoop
 
         return FitLoop(self)  # type: ignore[arg-type]
@@ -118,6 +136,7 @@ class TrainerProperties:
 
     @property
     def is_last_batch(self) -> bool:
+        """Whether the current training batch is the epoch's last."""
         return self.run_state.progress.is_last_batch
 
     @property
@@ -130,13 +149,15 @@ class TrainerProperties:
 
     @property
     def evaluating(self) -> bool:
+        """Whether `validating` or `testing` is true."""
         return self.validating or self.testing
 
     @property
     def interrupted(self) -> bool:
+        """Whether an exception or a signal ended the latest run."""
         return self.state.status == "interrupted"
 
-    # The data. A count is per rank, and infinite for a loader that has no length or has not been asked for yet.
+    # The data.
 
     def _counts(self, split: str) -> list[float]:
         return (
@@ -150,38 +171,47 @@ class TrainerProperties:
 
     @property
     def num_training_batches(self) -> float:
+        """Each rank's batches in an epoch. Infinite if the loader has no length, or has not been asked for yet."""
         return next(iter(self._counts("train")), math.inf)
 
     @property
     def num_val_batches(self) -> list[float]:
+        """Each rank's batches from each validation loader. Empty until the run has asked for them."""
         return self._counts("val")
 
     @property
     def num_sanity_val_batches(self) -> list[float]:
+        """The batches that the sanity check takes from each validation loader."""
         return [min(self.num_sanity_val_steps, count) for count in self._counts("val")]
 
     @property
     def num_test_batches(self) -> list[float]:
+        """Like `num_val_batches`, for the test loaders."""
         return self._counts("test")
 
     @property
     def num_predict_batches(self) -> list[float]:
+        """Like `num_val_batches`, for the prediction loaders."""
         return self._counts("predict")
 
     @property
     def train_dataloader(self) -> Any:
+        """The training loader or loaders, as they were given. None until the run has asked for them."""
         return self._loaders("train")
 
     @property
     def val_dataloaders(self) -> Any:
+        """Like `train_dataloader`, for validation."""
         return self._loaders("val")
 
     @property
     def test_dataloaders(self) -> Any:
+        """Like `train_dataloader`, for `test`."""
         return self._loaders("test")
 
     @property
     def predict_dataloaders(self) -> Any:
+        """Like `train_dataloader`, for `predict`."""
         return self._loaders("predict")
 
     @property
@@ -201,6 +231,7 @@ class TrainerProperties:
 
     @property
     def enable_validation(self) -> bool:
+        """Whether `fit` validates: there is a `validation_step`, data for it, and a limit above 0."""
         has_step = overrides(self.run_state.module, "validation_step", Module)
         return has_step and bool(self.limit_val_batches) and self.run_state.data.has("val")
 
@@ -208,20 +239,24 @@ class TrainerProperties:
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
+        """The latest value of each metric, as a tensor. A callback's `monitor` names one of these."""
         self.run_state.metrics.log_traced()  # A compiled step may read what it has just logged.
         return self.run_state.metrics.latest
 
     @property
     def logged_metrics(self) -> dict[str, Any]:
+        """The latest value of each metric that is meant for the loggers."""
         return {name: torch.as_tensor(value) for name, value in self.run_state.metrics.logged.items()}
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
+        """The latest values logged with `prog_bar=True`. Reading them waits for the device."""
         self.run_state.metrics.log_traced()
         return {name: float(value) for name, value in self.run_state.metrics.bar.items()}
 
     @property
     def loggers(self) -> list[Logger]:
+        """All loggers. It can be set."""
         return self._loggers
 
     @loggers.setter
@@ -230,6 +265,7 @@ class TrainerProperties:
 
     @property
     def logger(self) -> Logger | None:
+        """The first logger, or None. Setting it replaces all."""
         return self.loggers[0] if self.loggers else None
 
     @logger.setter
@@ -238,6 +274,7 @@ class TrainerProperties:
 
     @property
     def log_dir(self) -> str:
+        """The first logger's folder, or else `default_root_dir`."""
         return (self.logger and (self.logger.log_dir or self.logger.save_dir)) or self.default_root_dir
 
     if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
@@ -254,16 +291,20 @@ class TrainerProperties:
 
     @property
     def checkpoint_callbacks(self) -> list[Any]:
+        """The callbacks that save checkpoints."""
         return self._callbacks_of(Checkpoint)
 
     @property
     def checkpoint_callback(self) -> Any:
+        """The first of `checkpoint_callbacks`, or None."""
         return next(iter(self.checkpoint_callbacks), None)
 
     @property
     def early_stopping_callback(self) -> Any:
+        """The first `EarlyStopping`, or None."""
         return next(iter(self._callbacks_of(EarlyStopping)), None)
 
     @property
     def progress_bar_callback(self) -> Any:
+        """The progress bar, or None."""
         return next(iter(self._callbacks_of(ProgressBar)), None)

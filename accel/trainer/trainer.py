@@ -37,7 +37,77 @@ _DEFAULT_EPOCHS = 1000
 
 
 class Trainer(TrainerProperties):
-    """Runs a Module on whatever hardware there is. docs/trainer.md describes each argument."""
+    """Runs a Module on whatever hardware there is.
+
+    `fit`, `validate`, `test` and `predict` each take loaders or a DataModule, or find `train_dataloader` and its
+    siblings on the module. The module is back on the CPU when a run ends, unless it is sharded.
+
+    Args:
+        accelerator: "auto", "cpu", "cuda", "mps", "xla", "hpu", "xpu", "gpu", "tpu", a registered name or an instance.
+        strategy: "auto", "single_device", "ddp", "fsdp", "model_parallel", another registered name or an instance.
+        devices: On each node: a count, a list of indices, or -1 for all. "auto" is all, and on the CPU one process.
+        num_nodes: The number of machines. "auto" takes it from the launcher.
+        precision: "32-true" (the default), "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true", or "auto" for
+            the device's fastest safe choice.
+        logger: A logger, several, or False for none. By default a `CSVLogger` in `default_root_dir`.
+        callbacks: A callback or a list. They run in this order, but those that save checkpoints come last.
+        fast_dev_run: Run this many batches of each kind, one for True, without logs or checkpoints.
+        max_epochs: Stop after this many epochs; -1 for no limit. Of `max_epochs`, `max_steps` and `max_time`, the first
+            that is reached ends the run. If none is set, it ends after 1000 epochs.
+        min_epochs: `should_stop`, early stopping and `max_time` wait for this many epochs.
+        max_steps: Stop after this many optimizer steps; -1 for no limit.
+        min_steps: Like `min_epochs`, in optimizer steps.
+        max_time: Stop after this much training, resumed runs included: "DD:HH:MM:SS", a dict such as `{"hours": 2}`, or
+            a timedelta.
+        limit_train_batches: An int is a number of batches for each rank, and a float a share of them. By default all.
+        limit_val_batches: The same for validation; 0 turns it off.
+        limit_test_batches: The same for `test`.
+        limit_predict_batches: The same for `predict`.
+        overfit_batches: Train and validate on this many batches, or this share, with shuffling off. It replaces
+            `limit_train_batches` and `limit_val_batches`.
+        val_check_interval: Validate every so many batches (an int), after a share of the epoch (a float), or after a
+            time, written as for `max_time`. By default at the epoch's end.
+        check_val_every_n_epoch: Validate only in every n-th epoch. With None, `val_check_interval` counts across
+            epochs.
+        num_sanity_val_steps: The validation batches to try before a fresh run: 2 by default, and -1 for all.
+        log_every_n_steps: The optimizer steps between two rows of per-step metrics: 50 by default, and 0 for no rows.
+        enable_checkpointing: Unless False, add a `ModelCheckpoint` if `callbacks` has none.
+        enable_progress_bar: Unless False, add a `RichProgressBar` if `callbacks` has no bar.
+        enable_model_summary: Unless False, add a `ModelSummary` if `callbacks` has none.
+        enable_autolog_hparams: Give the loggers the hyperparameters and the graph when a run starts.
+        accumulate_grad_batches: The batches that each rank takes for one optimizer step.
+        global_batch_size: The samples in one optimizer step, on any hardware. It sets `accumulate_grad_batches`, and
+            makes the training limit and `val_check_interval` count such steps.
+        gradient_clip_val: Clip the whole step's unscaled gradient to this.
+        gradient_clip_algorithm: "norm" (the default) or "value".
+        deterministic: Sets torch's global switch for deterministic algorithms; "warn" only warns where there is none.
+            None leaves it alone.
+        benchmark: Sets `torch.backends.cudnn.benchmark`. None leaves it alone, unless `deterministic` turns it off.
+        inference_mode: Run `validate`, `test` and `predict` under `torch.inference_mode`, where the device and the
+            strategy allow. False means `torch.no_grad`.
+        use_distributed_sampler: Deal each loader's batches to the ranks. With False, each rank reads its loader as it
+            is.
+        profiler: "simple", "pytorch" or a `Profiler`.
+        detect_anomaly: Train with autograd's anomaly detection.
+        barebones: For timing: no logs, `self.log`, checkpoints, bar, summary or sanity check. Asking for one of them
+            too is an error.
+        plugins: A `CheckpointIO`: an object with `save_checkpoint`, `load_checkpoint` and `remove_checkpoint`.
+        sync_batchnorm: Batch norms take their statistics over all ranks.
+        reload_dataloaders_every_n_epochs: Ask for the training and validation loaders again this often; 0 for never.
+        default_root_dir: The folder or URL for logs and checkpoints. By default the working folder.
+        compile: True compiles the forward passes, and "step" the whole training step.
+        fused_optimizers: Run Adam and AdamW fused, and use a vendor's own optimizers, where that is safe.
+        migrate: Run CUDA code on the chosen accelerator during each run, as `accel.migrate` does.
+        storage_options: fsspec's options for the run's URLs.
+        **lacking: Arguments that only Lightning has. One that asks for something is refused, with the way out.
+
+    Attributes:
+        training: Whether the training loop is running, and not a validation inside it.
+        sanity_checking: Whether the sanity check is running.
+        validating: Whether a validation other than the sanity check is running.
+        testing: Whether the test loop is running.
+        predicting: Whether the prediction loop is running.
+    """
 
     def __init__(
         self,
@@ -166,10 +236,15 @@ class Trainer(TrainerProperties):
         self._has_time_limit = max_time is not None
 
         self.state = TrainerState()
+        """`fn` is the method that was called, `stage` the loop that runs, and `status` how far the run has come."""
         self.should_stop = False
+        """Set it on any rank to end `fit` after the current optimizer step."""
         self.datamodule: DataModule | None = None
+        """The DataModule of the latest run, if it had one."""
         self.optimizers: list[Optimizer] = []
+        """The optimizers of the latest `fit`."""
         self.lr_scheduler_configs: list[LRSchedulerConfig] = []
+        """Each scheduler of the latest `fit`, as `scheduler`, with its `interval` and other options."""
         self._ckpt_path: str | None = None
         self.run_state = RunState(
             self, engine, chosen_profiler, inference_mode, use_distributed_sampler, detect_anomaly, migrate
@@ -201,7 +276,17 @@ class Trainer(TrainerProperties):
         ckpt_path: Location = None,
         weights_only: bool | None = None,
     ) -> None:
-        """Train. `ckpt_path` resumes a run: a path, or "last" for the newest checkpoint if there is one."""
+        """Train, and validate if the module has a `validation_step`.
+
+        Args:
+            model: The module to train.
+            train_dataloaders: A DataLoader or any iterable of batches, a list or dict of them, or a DataModule.
+            val_dataloaders: The validation loader, or a list or dict of them.
+            datamodule: Gives the loaders, in place of the two above.
+            ckpt_path: The checkpoint to resume from: a path, a URL, "best", or "last" for the newest whole one. If
+                there is none, "last" starts fresh.
+            weights_only: False lets the checkpoint run code as it loads, so pass it only for a file that you trust.
+        """
         self.run_state.attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
         if self.max_epochs is None:
             self.max_epochs = -1 if self.max_steps != -1 or self._has_time_limit else _DEFAULT_EPOCHS
@@ -220,7 +305,19 @@ class Trainer(TrainerProperties):
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
-        """One validation epoch. Returns each loader's metrics."""
+        """Run one epoch of `validation_step`.
+
+        Args:
+            model: By default the latest run's module, with the weights of its best checkpoint if `fit` saved one.
+            dataloaders: A loader, a list or dict of them, or a DataModule.
+            ckpt_path: The weights to load first: a path, a URL, "best" or "last".
+            verbose: Print the metrics.
+            datamodule: Gives the loaders, in place of `dataloaders`.
+            weights_only: As in `fit`.
+
+        Returns:
+            A dict of metrics for each loader.
+        """
         self.run_state.attach("validate", model, datamodule, val=dataloaders)
         return self._shown(self._run(self._weights_for(model, ckpt_path), weights_only), verbose)
 
@@ -233,7 +330,10 @@ class Trainer(TrainerProperties):
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
-        """One test epoch. Returns each loader's metrics."""
+        """Run one epoch of `test_step`, and return a dict of metrics for each loader.
+
+        `model`, `dataloaders`, `ckpt_path`, `verbose`, `datamodule` and `weights_only` are as in `validate`.
+        """
         self.run_state.attach("test", model, datamodule, test=dataloaders)
         return self._shown(self._run(self._weights_for(model, ckpt_path), weights_only), verbose)
 
@@ -246,7 +346,21 @@ class Trainer(TrainerProperties):
         ckpt_path: Location = None,
         weights_only: bool | None = None,
     ) -> list[Any] | None:
-        """Each batch's prediction, on the CPU and in the loader's order; with several loaders, a list for each."""
+        """Run `predict_step`, or else `forward`, on each batch.
+
+        Args:
+            model: As in `validate`.
+            dataloaders: A loader, a list or dict of them, or a DataModule.
+            datamodule: Gives the loaders, in place of `dataloaders`.
+            return_predictions: False returns None and keeps no output in memory, unless a `BasePredictionWriter` writes
+                whole epochs.
+            ckpt_path: As in `validate`.
+            weights_only: As in `fit`.
+
+        Returns:
+            Each batch's output, on the CPU and in the loader's order; with several loaders, a list for each. Every rank
+                gets all of them.
+        """
         self.run_state.attach("predict", model, datamodule, predict=dataloaders)
         return self._run(self._weights_for(model, ckpt_path), weights_only, return_predictions is not False)
 
@@ -264,7 +378,14 @@ class Trainer(TrainerProperties):
         *,
         trainable_only: bool = False,
     ) -> None:
-        """Write a checkpoint atomically, to a path or a URL. Call it on every rank."""
+        """Write a checkpoint atomically. Call it on every rank.
+
+        Args:
+            filepath: A path or a URL.
+            weights_only: Leave out what only resuming needs, such as the optimizers' state.
+            storage_options: fsspec's options for the URL, or those of a `CheckpointIO` plug-in.
+            trainable_only: Leave out the frozen weights.
+        """
         apply_storage_options(self, filepath)
         if self.strategy.checkpoint_io is None:  # A plug-in has its own use for the options.
             storage.any_path(filepath, storage_options)

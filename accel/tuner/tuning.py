@@ -19,7 +19,7 @@ from accel.tuner.trials import Trials
 
 
 class Tuner:
-    """Tries a Trainer's program out. The Trainer, the model, the generators and the logs stay as they were."""
+    """Tries out the program of a `trainer`. It, the model, the generators and the logs stay as they were."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -40,10 +40,25 @@ class Tuner:
         update_attr: bool = True,
         attr_name: str = "",
     ) -> LRFinder | None:
-        """Train for `num_training` steps while the rate rises from `min_lr` to `max_lr`. Call it on every rank.
+        """Train briefly while the learning rate rises, to see where the loss falls fastest. Call it on every rank.
 
-        It stops once the smoothed loss is `early_stop_threshold` times its best. With `update_attr`, the suggestion
-        becomes the model's `attr_name`, by default `lr` or `learning_rate`. Under `fast_dev_run` it returns None.
+        Args:
+            model: A module with one optimizer.
+            train_dataloaders: As in `Trainer.fit`.
+            val_dataloaders: As in `Trainer.fit`.
+            dataloaders: Refused: it is for other methods than "fit".
+            datamodule: As in `Trainer.fit`.
+            method: Only "fit".
+            min_lr: The first rate.
+            max_lr: The last rate.
+            num_training: The optimizer steps from one to the other.
+            mode: Whether the rise is "exponential" or "linear".
+            early_stop_threshold: Stop once the smoothed loss is this many times its best; None never stops early.
+            update_attr: Set the model's `attr_name` to the suggestion.
+            attr_name: By default `lr` or `learning_rate`.
+
+        Returns:
+            What was measured, or None under `fast_dev_run`.
         """
         _check_choice("lr_find's method", method, ("fit",))
         _check_choice("lr_find's mode", mode, ("exponential", "linear"))
@@ -92,10 +107,27 @@ class Tuner:
         margin: float = 0.05,
         max_val: int = 8192,
     ) -> int | None:
-        """Find the largest batch size that runs `method` in memory, and set `batch_arg_name` to it.
+        """Find the largest batch size that fits in memory, and set it. It runs in one process.
 
-        "power" doubles from `init_val`. "binsearch" goes on by bisection, and takes `margin` off. With a
-        `global_batch_size`, both find its largest divisor that fits. Under `fast_dev_run` it returns None.
+        With a `global_batch_size`, both modes find its largest divisor that fits.
+
+        Args:
+            model: It, or the DataModule, builds the loader from `batch_arg_name`.
+            train_dataloaders: Only a DataModule, since a loader that is built already cannot change.
+            val_dataloaders: As in `Trainer.fit`.
+            dataloaders: Like `train_dataloaders`, for the other methods.
+            datamodule: As in `Trainer.fit`.
+            method: The run to try: "fit", "validate", "test" or "predict".
+            mode: "power" doubles the size until it fails, and "binsearch" then goes on by bisection.
+            steps_per_trial: The steps that a size must get through.
+            init_val: The first size.
+            max_trials: Stop after this many sizes that fit.
+            batch_arg_name: The attribute or hyperparameter that holds the size.
+            margin: The share that "binsearch" takes off its result.
+            max_val: The largest size to try.
+
+        Returns:
+            The size, or None under `fast_dev_run`.
         """
         _check_choice("scale_batch_size's method", method, tuple(SPLITS))
         _check_choice("scale_batch_size's mode", mode, ("power", "binsearch"))

@@ -24,7 +24,12 @@ _MOST_NAMED = 8
 
 
 class IncompatibleKeys(NamedTuple):
-    """The module's tensors that the source lacks, and the source's that the module lacks."""
+    """What `load` could not match.
+
+    Attributes:
+        missing_keys: The module's tensors that the source lacks.
+        unexpected_keys: The source's tensors that the module lacks.
+    """
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -59,11 +64,17 @@ def load(
     revision: str | None = None,
     storage_options: Options = None,
 ) -> IncompatibleKeys:
-    """Fill a module from a safetensors file, a folder of them, or a model on the Hugging Face Hub. All ranks call it.
+    """Fill a module from safetensors. All ranks call it.
 
-    A rank keeps only its shard of a sharded tensor. Under a sharding strategy, a tensor on the meta device is read
-    when the module is placed. `strict=False` allows missing and extra keys, and `revision` is a Hub commit or tag.
-    The file or folder may be at a URL, with fsspec's `storage_options`.
+    A rank keeps only its shard of a sharded tensor. Under a sharding strategy, a tensor on the meta device is read when
+    the module is placed.
+
+    Args:
+        module: The module to fill.
+        source: A file or a folder of them, also at a URL, or a model on the Hugging Face Hub.
+        strict: False allows missing and extra keys.
+        revision: A commit or tag on the Hub.
+        storage_options: fsspec's options for the URL.
     """
     any_path(source, storage_options)
     module = unwrapped_module(module)

@@ -36,10 +36,14 @@ def save(
     max_shard_size: int = 5 * 10**9,
     storage_options: Options = None,
 ) -> list[str]:
-    """Write a module's weights as safetensors, in files of about `max_shard_size` bytes. All ranks call it.
+    """Write a module's weights as safetensors, and return the files' names. All ranks call it.
 
-    A transformers model gets its config too, and a peft model its adapter's files. `trainable_only` leaves out the
-    frozen weights. No file is replaced but those of an earlier save. Returns the files' names.
+    Args:
+        module: A transformers model gets its config too, and a peft model its adapter's files.
+        folder: A folder or a URL. No file in it is replaced but those of an earlier save.
+        trainable_only: Leave out the frozen weights.
+        max_shard_size: About the most bytes in one file.
+        storage_options: fsspec's options for the URL.
     """
     if not isinstance(max_shard_size, int) or max_shard_size < 1:
         raise MisconfigurationException(f"max_shard_size is a number of bytes, such as 10**9, not {max_shard_size!r}.")
