@@ -60,7 +60,7 @@ def tagged(name: str, tag: str) -> str:
 
 def is_unfinished(folder: AnyPath) -> bool:
     """Whether this is only what a save to a store, or a removal, left when it was cut short."""
-    entries = list(folder.iterdir())
+    entries: list[Any] = list(folder.iterdir())
     return bool(entries) and all(map(_is_tagged, entries))
 
 

@@ -53,7 +53,8 @@ def _is_torchs(kind: type) -> bool:
 
 
 def _is_plain(optimizer: Optimizer) -> bool:
-    if not _is_torchs(type(optimizer)) or optimizer.defaults.get("fused") or optimizer.defaults.get("differentiable"):
+    kind: type = type(optimizer)
+    if not _is_torchs(kind) or optimizer.defaults.get("fused") or optimizer.defaults.get("differentiable"):
         return False
     is_stock = vars(optimizer).get(_IS_STOCK) or vars(optimizer).setdefault(_IS_STOCK, fusion.StockStep())
     return not fusion.is_observed(optimizer) and is_stock(optimizer)

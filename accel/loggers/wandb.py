@@ -115,7 +115,7 @@ class WandbLogger(Logger):
         settings = {k: v for k, v in limits.items() if k in known and f"WANDB_{k.upper()}" not in os.environ}
         given = self._options.get("settings", {})
         settings |= given if isinstance(given, Mapping) else {k: getattr(given, k) for k in given.model_fields_set}
-        options = {"project": self._project, "dir": self._save_dir, "id": self._id}
+        options: dict[str, Any] = {"project": self._project, "dir": self._save_dir, "id": self._id}
         options |= {"resume": "allow" if self._id else None, **self._options, "settings": settings}
         try:
             return wandb.init(**options)

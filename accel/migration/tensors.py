@@ -218,7 +218,7 @@ def _device(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> torch.devi
 
 _QUESTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.is_cuda.__get__: _is_cuda,  # type: ignore[attr-defined]
-    Tensor.device.__get__: _tensors_device,  # type: ignore[attr-defined]
+    Tensor.device.__get__: _tensors_device,
     Tensor.get_device: _get_device,
     torch.get_device: _get_device,
     torch._C._nn._parse_to: _parse_to,

@@ -61,7 +61,7 @@ def _check_compiled_step(accelerator: Accelerator) -> str:
 
 
 def _check_memory(accelerator: Accelerator) -> str:
-    is_simulable = accelerator.name() in KINDS and torch.__version__ >= (2, 10)
+    is_simulable = accelerator.name() in KINDS and torch.__version__ >= "2.10"
     target = accelerator.name() if is_simulable else "cpu"
     # The CPU's estimate holds for another device only if both run the same optimizer kernels.
     foreach = None if target == accelerator.name() else False

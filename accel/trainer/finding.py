@@ -22,7 +22,7 @@ def apply_storage_options(trainer: "Trainer", *files: Any) -> None:
     parts = (trainer, *trainer.checkpoint_callbacks, *trainer.loggers)
     if all(vars(part).get("storage_options") is None for part in parts):
         return
-    owners = [(getattr(saver, "dirpath", None), saver) for saver in trainer.checkpoint_callbacks]
+    owners: list[tuple[Any, Any]] = [(getattr(saver, "dirpath", None), saver) for saver in trainer.checkpoint_callbacks]
     owners += [(logger.save_dir, logger) for logger in trainer.loggers]
     folders = [(storage.real(url), vars(owner).get("storage_options")) for url, owner in owners if storage.is_url(url)]
     chosen = {url: options for url, options in folders if options is not None}

@@ -31,7 +31,7 @@ def prepare_folders(trainer: "Trainer") -> None:
     checked = set()
     for saver in trainer.checkpoint_callbacks:
         if folder := getattr(saver, "dirpath", None):
-            saver.dirpath = folder = own_folder(strategy, folder)  # type: ignore[attr-defined]
+            saver.dirpath = folder = own_folder(strategy, folder)
             if strategy.num_nodes > 1 and not is_url(folder) and folder not in checked:
                 checked.add(folder)
                 _check_shared(strategy, Path(folder))
