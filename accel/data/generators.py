@@ -2,8 +2,9 @@
 
 import pickle
 import random
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -33,15 +34,16 @@ _MOST_PARTS, _LONGEST_CONTAINER = 2000, 256
 def parts_of(root: Any, without: Any = None) -> dict[str, Any]:
     """The objects that `root` leads to, nearest first, each under a path that is the same in every run."""
     found, seen = [("loader", root)], {id(root), id(without)}
+    of_class = cache(_generators_of_class)
     for path, owner in found:
-        for name, part in _children(owner) if len(found) < _MOST_PARTS else ():
+        for name, part in _children(owner, of_class) if len(found) < _MOST_PARTS else ():
             if not isinstance(part, _NOT_PARTS) and id(part) not in seen:
                 seen.add(id(part))
                 found.append((f"{path}.{name}", part))
     return dict(found)
 
 
-def _children(owner: Any) -> Iterable[tuple[Any, Any]]:
+def _children(owner: Any, of_class: Callable[[Any], dict[str, Any]]) -> Iterable[tuple[Any, Any]]:
     if type(owner) in (list, tuple, dict):  # A long one is the data itself.
         items = owner.items() if isinstance(owner, dict) else enumerate(owner)
         return list(items) if len(owner) <= _LONGEST_CONTAINER else ()
@@ -50,10 +52,10 @@ def _children(owner: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(owner, MethodType):
         return [("self", owner.__self__)]
     if isinstance(owner, FunctionType):
-        return _variables(owner).items()
+        return {**_global_generators(owner), **closure_of(owner), "defaults": owner.__defaults__}.items()
     if str(type(owner).__module__).startswith(_NOT_OPENED):
         return ()
-    return (_generators_of_class(type(owner)) | attributes_of(owner)).items()
+    return (of_class(type(owner)) | attributes_of(owner)).items()
 
 
 def _generators_of_class(cls: type) -> dict[str, Any]:
@@ -77,15 +79,12 @@ def _global_generators(function: FunctionType) -> dict[str, Any]:
     return {name: value for name in names if is_generator(value := function.__globals__.get(name))}
 
 
-def _variables(function: FunctionType) -> dict[str, Any]:
-    code = function.__code__
-    found = _global_generators(function)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Not assigned yet.
             found[name] = cell.cell_contents
-        except ValueError:  # Not assigned yet.
-            continue
-    return {**found, "defaults": function.__defaults__}
+    return found
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Gradient accumulation: an optimizer step gets the gradient of one big batch, however batches and ranks split it."""
 
 from contextlib import ExitStack
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +18,12 @@ _NO_SKIPPING = (
     "training_step returned None, but with sync_batchnorm or sync_grads every rank must run the backward pass. To skip "
     "a batch, return {'loss': loss, 'weight': 0}."
 )
+
+
+def _weighed(share: float, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:  # An autograd function may give none for one of its inputs.
+        return None
+    return gradient * share if share else torch.zeros_like(gradient)
 
 
 class Window:
@@ -112,10 +119,7 @@ class Window:
         share = self.size / divisor
         with ExitStack() as hooks:
             for parameter in filter(attrgetter("requires_grad"), parameters):
-                hook = parameter.register_hook(
-                    lambda gradient: gradient * share if share else torch.zeros_like(gradient)
-                )
-                hooks.callback(hook.remove)
+                hooks.callback(parameter.register_hook(partial(_weighed, share)).remove)
             self._step.backward(loss / self.size, parameters, weight > 0, factor)
 
     def _may_weigh_gradients(self) -> bool:

@@ -3,11 +3,10 @@
 import dis
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch.optim import LBFGS, Optimizer
-from torch.overrides import TorchFunctionMode
 
 from accel.errors import MisconfigurationException
 from accel.strategies.base import parameters_of
@@ -98,22 +97,6 @@ def takes_closure(optimizer: Optimizer) -> bool:
 def _is_torchs(function: Any) -> bool:
     """By where its code stands, since `functools.wraps` copies `__module__`."""
     return getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
-
-
-class WriteDetector(TorchFunctionMode):
-    """Notes whether any tensor is changed in place until `stop`. Version counters would miss writes to `.data`."""
-
-    def __init__(self, stack: ExitStack) -> None:
-        super().__init__()
-        self.saw_write = False
-        self.stop = stack.close
-        stack.enter_context(self)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        in_place = name.endswith("_") and not name.endswith("__")
-        self.saw_write |= in_place or name.startswith(("__set", "__i")) or kwargs.get("out") is not None
-        return func(*args, **kwargs)
 
 
 def check_clipping(value: Any, algorithm: Any) -> None:

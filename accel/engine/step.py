@@ -14,8 +14,9 @@ from accel.checkpoint.weights import is_sharded
 from accel.data.sources import Round
 from accel.engine import stock_step
 from accel.engine.local_gradients import LocalGradients, all_equal
-from accel.engine.optimizers import Closure, WriteDetector, searches, takes_closure
+from accel.engine.optimizers import Closure, searches, takes_closure
 from accel.engine.scaler import LossScaler
+from accel.engine.write_detector import WriteDetector
 from accel.engine.zero_weight import clearing_nans, discarding_gradients
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
 from accel.notices import warn
@@ -229,12 +230,12 @@ class Step:
         if again is None or not self.may_call_closure(optimizer):
             return self._apply(optimizer, options, loss)
         with ExitStack() as stack:
-            detector, unread = WriteDetector(stack), [loss]
+            detector, unread = WriteDetector(stack, parameters_of(optimizer)), [loss]
 
             def closure() -> Any:
                 detector.stop()
                 # The first call needs no new pass, unless the optimizer has moved the weights or cleared the gradients.
-                if unread and not detector.saw_write:
+                if unread and not detector.needs_new_gradients:
                     return unread.pop()
                 unread.clear()
                 return self._evaluate(optimizer, again)

@@ -8,8 +8,12 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks import Callback, Checkpoint, EarlyStopping, WeightAveraging
+from accel.data.generators import closure_of
 from accel.errors import MisconfigurationException
+from accel.notices import warn
+from accel.strategies.base import parameters_of
 from accel.trainer.module import Module
+from accel.trainer.probes import Probe
 
 if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
@@ -63,6 +67,8 @@ class Hooks:
     def __init__(self, trainer: "Trainer", module: Module) -> None:
         self._trainer, self._module = trainer, module
         self._waiting_savers: deque[Callable[[], None]] = deque()
+        self._before_hook: Probe | None = None
+        """The weights as the running hook found them, while hooks of the user wait behind it."""
         for callback in trainer.callbacks:
             vars(callback).update(log=module.log, log_dict=module.log_dict)
 
@@ -114,8 +120,36 @@ class Hooks:
 
     def finish_savers(self) -> None:
         """Called before a file is written, so that it holds what every checkpoint callback decides at this point."""
+        if self._before_hook and self._has_swapped(self._before_hook):
+            return warn(
+                "A hook saves a checkpoint after changing the weights, so the batch's later hooks cannot run first, "
+                "and a run resumed from that file would lack what they do. Resume from a ModelCheckpoint's file."
+            )
         while self._waiting_savers:
             self._waiting_savers.popleft()()
+
+    def as_savers(self, name: str, arguments: int) -> Hook:
+        """These hooks as one. A file that one of them saves waits for the others."""
+        hooks = self.get(name)
+        last = max((i for i, hook in enumerate(hooks) if not _is_harmless(getattr(hook, "func", hook))), default=0)
+        hooks = [fitted(hook, arguments) for hook in hooks]
+        return partial(self.call_savers, [partial(self._probing, hook, i < last) for i, hook in enumerate(hooks)])
+
+    def _probing(self, hook: Hook, others_wait: bool, *args: Any) -> None:
+        """It may swap an average in for its file, and the others must not take that for the trained weights."""
+        outer = self._before_hook
+        self._before_hook = Probe(self._trained()) if others_wait else None
+        try:
+            hook(*args)
+        finally:
+            self._before_hook = outer
+
+    def _has_swapped(self, probe: Probe) -> bool:
+        strategy, swapped = self._trainer.strategy, probe.differs(self._trained())
+        return strategy.communicator.any("what a hook changed", swapped) if strategy.sharded else swapped
+
+    def _trained(self) -> list[Any]:
+        return [each for each in parameters_of(*self._trainer.optimizers) if each.requires_grad]
 
 
 def _is_harmless(hook: Hook) -> bool:
@@ -134,7 +168,7 @@ def _words(code: CodeType) -> Iterator[str]:
 
 def _functions_named(words: set[str], function: Any, owner: Any) -> Iterator[tuple[Any, Any]]:
     """The user's functions among these words, each with its `self`: also the methods of an object that one names."""
-    known = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+    known = {**function.__globals__, **closure_of(function)}
     for value in (inspect.getattr_static(owner, word, known.get(word)) for word in words):
         if _is_users_function(value):
             yield value, owner

@@ -1,5 +1,6 @@
 """The loops that change no weights: validation, test and prediction."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
@@ -150,6 +151,8 @@ def _run_loader(
                 metrics.loader_suffix = f"{LOADER_MARK}{loader}" if len(streams) > 1 else ""
                 for hook in before if present else ():
                     hook(batch, index, loader)
+                if run.fit:
+                    run.fit.scored.before_step()
                 with nullcontext() if present else keeping_buffers(run):
                     output = step(batch, index, loader)
                 run.trainer.accelerator.mark_step()
@@ -163,13 +166,23 @@ def _run_loader(
                 yield output
 
 
+def _set_mode(layer: torch.nn.Module, training: bool) -> None:
+    """Through its own methods, where it may do more, as LoRA's layers take their update out of the weight."""
+    if inspect.signature(layer.train).parameters:
+        layer.train(training)
+    else:
+        (layer.train if training else layer.eval)()
+    layer.training = training
+
+
 @contextmanager
 def _evaluation_mode(run: "RunState", phase: str) -> Iterator[None]:
     module = run.module
     # Tensors made in inference mode cannot be trained on or sharded later, so `fit` and FSDP do without it.
     infers = run.inference_mode and run.trainer.accelerator.supports_inference_mode
     infers = infers and run.trainer.state.fn != "fit" and not run.strategy.sharded
-    modes = [(layer, layer.training) for layer in module.modules()]
+    # `train` reaches a shared layer through each of its parents, so it is listed after each.
+    modes = [(layer, layer.training) for _, layer in module.named_modules(remove_duplicate=False)]
     getattr(module, f"on_{phase}_model_eval")()
     try:
         with torch.inference_mode() if infers else torch.no_grad():
@@ -177,7 +190,6 @@ def _evaluation_mode(run: "RunState", phase: str) -> Iterator[None]:
     finally:
         for layer, training in modes:
             if layer.training != training:
-                layer.train(training)  # A layer may do more there, as LoRA's take their update out of the weight.
-                layer.training = training
+                _set_mode(layer, training)
     if phase != "predict":
         getattr(module, f"on_{phase}_model_train")()

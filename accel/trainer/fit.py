@@ -6,7 +6,6 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from accel.callbacks import Checkpoint, EarlyStopping
@@ -185,7 +184,7 @@ class FitLoop:
         gates = [fitted(hook, 2) for hook in hooks.of_module("on_train_batch_start")]
         after = [fitted(hook, 3) for hook in hooks.get("on_train_batch_end")]
         if hooks.mention({"save_checkpoint"}, "on_train_batch_end"):  # Its file must hold what the later hooks do.
-            after = [partial(hooks.call_savers, after)]
+            after = [hooks.as_savers("on_train_batch_end", 3)]
         savers = hooks.only("on_train_batch_end", Checkpoint)
         exchanges_flags = self.flags.need_own_exchange()
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from accel.checkpoint.weights import plain_name, plain_parameters, plain_state_dict
 from accel.notices import warn
 from accel.strategies.base import parameters_of
+from accel.trainer.probes import Probe, before_forward
 from accel.trainer.rollback import on_any_rank
 from accel.trainer.snapshots import TensorCopy, is_copyable
 
@@ -22,7 +23,6 @@ _HOOKS_AROUND_A_SCORE = (
     *(f"on_validation_{name}" for name in ("model_eval", "start", "epoch_start", "batch_start", "epoch_end", "end")),
     *("on_validation_model_train", "on_train_epoch_end"),
 )
-_PROBED = 1024
 _TWO_SETS = (
     "validation_step runs the model on two sets of weights, so accel cannot tell which got the monitored score. Ranked "
     "checkpoints hold the trained ones. To rank an average, swap it in for the whole step."
@@ -38,6 +38,7 @@ class ScoredWeights:
         self._buffers_before: dict[str, TensorCopy] | None = None
         self._wanted = False
         self._probes = ExitStack()
+        self._watched: tuple[nn.Module, str, Probe] | None = None
         self._loaded: dict[str, TensorCopy] = {}
 
     @contextmanager
@@ -65,21 +66,35 @@ class ScoredWeights:
         """A step may swap weights in and out by itself, so the first one's forward pass looks at a layer's."""
         run = self._run
         layers = [] if run.compiler or self._strategy.sharded else self._trained_layers().values()
-        with self._probes:
-            if layer := next(iter(layers), None):
-                before, seen = _probe(layer), set()
-
-                def look(*_: Any) -> None:
-                    seen.add(swapped := not torch.equal(before, _probe(layer)))
-                    if swapped and not self._copies:
-                        self._copies = {name: TensorCopy(tensor) for name, tensor in self._tensors()}
-                    if len(seen) > 1:
-                        self._probes.close()
-                        self.forget()
-                        warn(_TWO_SETS)
-
-                self._probes.callback(layer.register_forward_pre_hook(look).remove)
+        layer = next((each for each in layers if not isinstance(each, torch.jit.ScriptModule)), None)
+        if layer is not None:
+            name, weight = next(entry for entry in layer.named_parameters(recurse=False) if entry[1].requires_grad)
+            self._watched = layer, name, Probe([weight])
+        try:
             yield
+        finally:
+            self._watched = None
+            self._probes.close()
+
+    def before_step(self) -> None:
+        """The layer is watched only during the step, since hooks may save, script or copy it."""
+        if self._watched is None:
+            return
+        (layer, name, probe), self._watched, seen = self._watched, None, set()
+
+        def look() -> None:
+            weight = getattr(layer, name, None)
+            if weight is None or torch.func.debug_unwrap(weight) is not weight:  # Under `vmap` it has no one value.
+                return
+            seen.add(swapped := probe.differs([weight]))
+            if swapped and not self._copies:
+                self._copies = {key: TensorCopy(tensor) for key, tensor in self._tensors()}
+            if len(seen) > 1:
+                self._probes.close()
+                self.forget()
+                warn(_TWO_SETS)
+
+        self._probes.enter_context(before_forward(layer, look))
 
     def after_step(self) -> None:
         """Called after each validation step. The first one has seen the weights that are scored."""
@@ -116,7 +131,8 @@ class ScoredWeights:
         trained, layers = self._trained_layers(), dict(_named_layers(self._run.module))
         if any(_layer_of(name) in trained for name in changed):
             changed = [name for name in changed if _layer_of(name) in trained or _only_counts(layers, name)]
-        return {name: self._copies[name].tensor() for name in changed}
+        merged = _merged_into(trained)
+        return {name: self._copies[name].tensor() for name in changed if name not in merged}
 
     def note_loaded(self, names: list[str]) -> None:
         """These weights come from a ranked file, and hooks that prepare an evaluation must not move them again."""
@@ -151,6 +167,7 @@ def _only_counts(layers: dict[str, nn.Module], name: str) -> bool:
     return hasattr(layer, "running_mean") and not getattr(layer, "affine", True)
 
 
-def _probe(layer: nn.Module) -> Tensor:
-    weights = [each.detach().flatten() for each in layer.parameters(recurse=False) if each.requires_grad]
-    return weights[0][:: max(1, len(weights[0]) // _PROBED)].clone()
+def _merged_into(trained: dict[str, nn.Module]) -> set[str]:
+    """The frozen weights to which a layer's own `train` may add its update, as LoRA's does, and will after loading."""
+    own = {name: layer for name, layer in trained.items() if name and type(layer).train is not nn.Module.train}
+    return {key for name, layer in own.items() for key, each in layer.named_parameters(name) if not each.requires_grad}

@@ -49,6 +49,27 @@ def patched(parameters):
     return optimizer
 
 
+class Clipping(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+
+    def step(self, *args, **kwargs):
+        self.clip(self.param_groups[0]["params"])
+        return super().step(*args, **kwargs)
+
+    def clip(self, weights):
+        torch.nn.utils.clip_grad_norm_(weights, 0.01)
+
+
+class ClippingByHand(Clipping):
+    def clip(self, weights):
+        total = torch.zeros(())
+        for weight in weights:
+            total += weight.grad.norm()
+        weights[0].grad.data.div_(total)
+        weights[1].grad = weights[1].grad / total
+
+
 class Deaf(torch.optim.SGD):
     def step(self, closure=None):
         super().step()
@@ -81,6 +102,17 @@ class ByHand(Regression):
 def test_an_optimizer_that_moves_the_weights_gets_new_gradients(optimizer, kind, accumulate):
     actual = fitted(kind(optimizer), loader(37, 8 // accumulate), accumulate_grad_batches=accumulate)
     assert_same_weights(actual, plain_sharpness(Regression(), Regression.loss), 1e-6)
+
+
+@pytest.mark.parametrize("kind", [Clipping, ClippingByHand])
+def test_what_a_step_does_to_the_gradients_outlasts_its_closure(kind):
+    expected = Regression()
+    optimizer = kind(expected.parameters())
+    for batch in loader():
+        optimizer.zero_grad()
+        expected.loss(batch).backward()
+        optimizer.step()
+    assert_same_weights(fitted(Regression(kind), loader()), expected)
 
 
 @pytest.mark.parametrize("optimizer", [Passing, patched])
