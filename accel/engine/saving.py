@@ -93,8 +93,11 @@ def unpack(
         elif _is_live(target):  # An optimizer may hold this tensor, so it must stay the same object.
             with torch.no_grad():
                 target.copy_(sharded_like(target, value))
+        elif isinstance(parent := reduce(getitem, keys[:-1], state), tuple):
+            raise MisconfigurationException(f"`load` cannot replace {_name(keys)!r}, which is in a tuple. Use a list.")
         else:
-            reduce(getitem, keys[:-1], state)[keys[-1]] = value
+            parent[keys[-1]] = value
+    checkpoint |= {key: rest for key, value in values.items() if (rest := _unclaimed(value, state[key]))}
     trained = _trained(objects, named)
     for parameter in trained.values():
         parameter.grad = None  # A loop that goes back after a divergence must not keep its gradients.
@@ -132,6 +135,14 @@ def _objects(container: Any, keys: Keys = ()) -> dict[Keys, Any]:
         inside = _objects(value, (*keys, key)) if _holds_live(value) else None
         found |= inside or {(*keys, key): unwrapped(unwrapped_module(value))}
     return found
+
+
+def _unclaimed(saved: Any, given: Any) -> dict[Any, Any]:
+    """What a saved dict has besides the keys of the one that is loaded into."""
+    if not (isinstance(saved, dict) and isinstance(given, dict) and _holds_live(given)):
+        return {}
+    inner = {key: rest for key in given if (rest := _unclaimed(saved.get(key), given[key]))}
+    return inner | {key: value for key, value in saved.items() if key not in given}
 
 
 def _entries(container: Any) -> Iterable[tuple[Any, Any]]:

@@ -58,10 +58,13 @@ class HookChanges:
         }
         self._options_set: dict[Option, tuple[Any, Any]] = {}
         """What `on_train_start` did to the optimizers' options: the values before and after."""
+        self._left_at_start: dict[Key, Any] = {}
+        """The `hparams` and settings as the start hooks set them."""
         self._first_classes = self._classes()
         self._same_hooks = saved.get("start_hooks") == self._hooks
         self.weights_were_put_back = False
-        self._restore_hparams()
+        self._restore_values("hparam", early=True)  # Loaders may be built from them.
+        self._restore_values("data_hparam", early=True)
 
     @property
     def optimizers_set_at_start(self) -> bool:
@@ -81,7 +84,9 @@ class HookChanges:
 
         run.hooks.call(name)
 
-        self._set_at_start |= {key for key, _ in self._values().items() - values.items()}
+        changed = dict(self._values().items() - values.items())
+        self._set_at_start |= changed.keys()
+        self._left_at_start |= {key: value for key, value in changed.items() if key[0] in _SAVED_AS}
         now = self._options()
         if layout != self._optimizer_layout() or differs(options, now):
             self._set_at_start.add(("optimizers", name))
@@ -148,6 +153,7 @@ class HookChanges:
             **pairs,
             "start_hooks": self._hooks,
             "set_at_start": sorted(self._set_at_start),
+            "left_at_start": [(*key, value) for key, value in self._left_at_start.items()],
             "options_set_at_start": [(*key, *pair) for key, pair in self._options_set.items()],
             "classes_from_hooks": classes if (classes := self._classes()) != self._first_classes else None,
         }
@@ -169,21 +175,23 @@ class HookChanges:
                 place.assign(switched[name])
         if self.optimizers_set_at_start:
             self._set_new_options()
-        self._restore_hparams()
-        return self._restore_values("setting")
-
-    def _restore_hparams(self) -> None:
-        """Called before the start hooks too, since loaders may be built from them."""
         self._restore_values("hparam")
         self._restore_values("data_hparam")
+        return self._restore_values("setting")
 
-    def _restore_values(self, kind: str) -> set[str]:
+    def _restore_values(self, kind: str, early: bool = False) -> set[str]:
+        """`early` is before the start hooks, which get what they set as they did in the first run."""
         saved, kept = self._saved.get(_SAVED_AS[kind], {}), set()
+        left = {tuple(entry[:2]): entry[2] for entry in self._saved.get("left_at_start", ())}
         for key, place in _places(self._run) if saved else ():
-            pair: Any = saved.get(key[1], ()) if key[0] == kind else ()
+            if key[0] != kind or key[1] not in saved or (early and key in left):
+                continue
+            (first, last), initial = saved[key[1]], self._initial.get(key)
+            # A start hook may work a value out from this run's arguments, such as the number of steps.
+            is_new = key in left and self._left_at_start.get(key, left[key]) != left[key]
             # A module from `load_from_checkpoint` has been built with the changed `hparams`.
-            if self._initial.get(key) in (pair[:1] if kind == "setting" else pair):
-                place.assign(pair[1])
+            if (initial == first and not is_new) or (initial == last != first and kind != "setting"):
+                place.assign(last)
                 kept.add(key[1])
         return kept
 

@@ -145,7 +145,8 @@ def test_two_models_in_lists_resume_bit_equal_under_a_loss_scaler(save_at):
         state = {"models": {"maker": maker, "judge": judge}, "optimizers": optimizers, "scale": scale, "step": 0}
         if load:
             fabric.load("at.ckpt", state)
-            fabric.load("at.ckpt", {"models": {"maker": maker}, "optimizers": optimizers[:1]})
+            rest = fabric.load("at.ckpt", {"models": {"maker": maker}, "optimizers": optimizers[:1]})
+            assert list(rest["models"]) == ["judge"]
         while state["step"] < steps:
             state["step"] += 1
             for optimizer in reversed(optimizers):

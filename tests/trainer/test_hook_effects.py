@@ -139,6 +139,15 @@ def test_what_a_start_hook_does_only_on_resume_stays():
     assert resumed.global_step == 10 and not resumed.net[0].bias.any()
 
 
+def test_what_a_start_hook_works_out_from_the_new_runs_arguments_stays():
+    class Counting(ChangingHparams):
+        def on_train_start(self):
+            self.hparams.steps = self.trainer.estimated_stepping_batches
+
+    fitted(Counting(), loader()).trainer.save_checkpoint("a.ckpt")
+    assert fitted(Counting(), loader(), ckpt_path="a.ckpt", max_epochs=3).hparams.steps == 15
+
+
 def test_each_resume_may_set_another_learning_rate():
     class Setting(accel.Callback):
         def __init__(self, change):
