@@ -27,6 +27,7 @@ PUBLIC_OF_A_STRATEGY = {
 }
 
 
+@cache
 def exports(package: str) -> dict[str, Any]:
     """The package's public objects, with an object's own name before its other names."""
     module = import_module(package)
