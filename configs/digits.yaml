@@ -1,4 +1,4 @@
-# A CNN on scikit-learn's handwritten digits. It needs: pip install "accel-trainer[digits]"
+# A CNN on scikit-learn's handwritten digits. It needs: pip install scikit-learn
 seed_everything: 0
 trainer:
   accelerator: auto

@@ -241,7 +241,7 @@ def _load(path: AnyPath, weights_only: bool, mmap: bool = False, any_dict: bool 
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise CheckpointError(
             f"{path} was written by a newer accel: it has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade with `pip install -U accel-trainer`."
+            f"{FORMAT_VERSION}. Upgrade accel: run `git pull` and `pip install .` in its clone."
         )
     return checkpoint
 

@@ -226,7 +226,7 @@ def file_system_class(url: str) -> Any:
     try:
         return fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
-        way_out = "Run `pip install 'accel-trainer[s3]'`." if protocol in ("s3", "s3a") else "Check the URL."
+        way_out = "Run `pip install s3fs`." if protocol in ("s3", "s3a") else "Check the URL."
         raise MisconfigurationException(f"fsspec cannot open {url}: {str(error).rstrip('.')}. {way_out}") from None
 
 

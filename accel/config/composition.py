@@ -27,7 +27,7 @@ def compose(path: Path, defaults: Node, overrides: Sequence[str]) -> tuple[Node,
         import hydra
         from hydra.core.global_hydra import GlobalHydra
     except ImportError as error:
-        problem = f'a `defaults` list needs Hydra: pip install "accel-trainer[hydra]" ({error}).'
+        problem = f"a `defaults` list needs Hydra: pip install hydra-core ({error})."
         raise defaults.error(problem) from None
     from omegaconf import OmegaConf
 

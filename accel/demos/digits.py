@@ -67,7 +67,7 @@ class DigitsData(DataModule):
         if batch_size < 1:
             raise MisconfigurationException("batch_size must be at least 1.")
         if not package_available("sklearn"):
-            raise MisconfigurationException('The digits come with scikit-learn: pip install "accel-trainer[digits]"')
+            raise MisconfigurationException("The digits come with scikit-learn: pip install scikit-learn")
         from sklearn.datasets import load_digits
 
         self.batch_size = batch_size

@@ -100,7 +100,8 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 def require_toolchain() -> None:
     if find_spec("executorch") is None or _converter() is None:
         raise MisconfigurationException(
-            'VGF export needs ExecuTorch and Arm\'s model converter: pip install "accel-trainer[vgf]"'
+            "VGF export needs ExecuTorch and Arm's model converter. In accel's clone, run: "
+            'pip install ".[vgf]" -c constraints.txt'
         )
 
 

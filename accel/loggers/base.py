@@ -117,9 +117,7 @@ def require(library: str, logger: str) -> Any:
     try:
         return import_module(library)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{logger} needs {library} ({error}). Run `pip install 'accel-trainer[{library}]'`."
-        ) from error
+        raise ModuleNotFoundError(f"{logger} needs {library} ({error}). Run `pip install {library}`.") from error
 
 
 def prefixed(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:

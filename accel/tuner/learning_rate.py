@@ -34,7 +34,7 @@ class LRFinder:
             from matplotlib import pyplot
         except ImportError as error:
             raise MisconfigurationException(
-                "`plot` needs Matplotlib: pip install 'accel-trainer[plot]'. The numbers are in `results`."
+                "`plot` needs Matplotlib: pip install matplotlib. The numbers are in `results`."
             ) from error
         rates, losses = self.results["lr"], self.results["loss"]
         ax = pyplot.subplots()[1] if ax is None else ax

@@ -95,7 +95,7 @@ def _library(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
-        raise MisconfigurationException(f"Loading weights needs {name}: pip install 'accel-trainer[weights]'") from None
+        raise MisconfigurationException(f"Loading weights needs {name}: pip install {name}") from None
 
 
 def _download(source: str | os.PathLike[str], revision: str | None) -> Path:

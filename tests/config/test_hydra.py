@@ -136,10 +136,10 @@ def test_a_fault_in_a_group_is_named_at_its_line(groups, write, capsys):
     assert "not a sweep" in refusal(capsys, "fit", TRAIN, "hydra.mode=MULTIRUN")
 
 
-def test_a_defaults_list_without_hydra_names_the_extra(write, monkeypatch, capsys):
+def test_a_defaults_list_without_hydra_names_the_package(write, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "hydra", None)
     write(GROUPS)
-    assert "accel-trainer[hydra]" in refusal(capsys, "fit", TRAIN)
+    assert "pip install hydra-core" in refusal(capsys, "fit", TRAIN)
 
 
 @pytest.mark.slow

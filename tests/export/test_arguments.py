@@ -31,6 +31,6 @@ def test_bad_arguments(path, options, message):
 
 @pytest.mark.skipif(find_spec("executorch") is not None, reason="the extra is installed")
 def test_without_the_extra_the_error_gives_the_install_command():
-    with pytest.raises(MisconfigurationException, match=r'pip install "accel-trainer\[vgf\]"'):
+    with pytest.raises(MisconfigurationException, match=r'pip install "\.\[vgf\]"'):
         to_vgf(nn.ReLU(), torch.ones(1), "model.pte")
     assert os.listdir() == []

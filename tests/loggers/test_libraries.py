@@ -166,7 +166,7 @@ def test_mlflow_starts_anew_when_the_run_is_gone(capsys):
 @pytest.mark.parametrize(
     ("library", "logger"), [("tensorboard", TensorBoardLogger), ("wandb", WandbLogger), ("mlflow", MLFlowLogger)]
 )
-def test_a_missing_library_names_the_extra(monkeypatch, library, logger):
+def test_a_missing_library_names_the_package(monkeypatch, library, logger):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(ModuleNotFoundError, match=rf"accel-trainer\[{library}\]"):
+    with pytest.raises(ModuleNotFoundError, match=f"pip install {library}"):
         logger(".")
