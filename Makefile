@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-slow test-xla test-vgf test-ecosystem test-cluster lint docs bench
+.PHONY: demo test test-slow test-xla test-newest test-vgf test-ecosystem test-cluster lint docs bench
 
 demo: .venv/.core
 	$(BIN)/accel fit text
@@ -16,6 +16,9 @@ test-slow: .venv/.dev
 
 test-xla:
 	bash scripts/test-xla.sh
+
+test-newest:
+	bash scripts/test-newest.sh
 
 test-vgf:
 	bash scripts/test-vgf.sh

@@ -38,11 +38,8 @@ if [ $# -gt 0 ]; then
 fi
 # Files are named, because collecting the others would import packages that are not installed here.
 mapfile -t marked < <(grep -rl --include='test_*.py' 'mark\.xla' tests)
-core=(tests/test_*.py tests/{accelerators,callbacks,checkpoint,compat,config,data,distributed,engine,strategies,testing,trainer})
-core+=(tests/loggers/test_csv_logs.py)
-mapfile -t core < <(printf '%s\n' "${core[@]}" | grep -v test_wheel)
 
 status=0
 "$python" -m pytest -n 2 --dist loadfile -m xla "${marked[@]}" || status=1
-"$python" -m pytest -n 2 --dist loadfile -m 'not xla and not slow and not ecosystem' --ignore-glob="*_parity.py" "${core[@]}" || status=1
+bash scripts/test-core.sh "$python" || status=1
 exit $status
