@@ -12,10 +12,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 _COLUMNS = 118
+_COMMAND = re.compile(r"\$ |(accel|python|pip|make|torchrun|mpirun|srun) ")
+
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
 
 
 def blocks(text, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+    """The blocks in that language, without those that are files of their own."""
+    found = re.findall(r"^```([^\n]*)\n(.*?)^```", text, re.M | re.S)
+    return [content for header, content in found if re.fullmatch(language, header)]
 
 
 def write_files(text):
@@ -24,17 +31,49 @@ def write_files(text):
         Path(name).write_text(content, "utf-8")
 
 
+def _lines(text, language):
+    return re.sub(r" *\\\n *", " ", "".join(blocks(text, language))).splitlines()
+
+
 def commands(text):
-    lines = "".join(blocks(text, "console")).replace("\\\n", " ").splitlines()
-    return [line[2:] for line in lines if line.startswith(("$ accel ", "$ python "))]
+    """The commands of the `console` blocks, which tests/test_docs.py runs in order."""
+    return [line[2:] for line in _lines(text, "console") if line.startswith("$ ")]
+
+
+def other_commands(text):
+    """Those of all other blocks, without their comments."""
+    lines = _lines(text, "sh|bash|shell") + [line for line in _lines(text, "text|") if _COMMAND.match(line)]
+    return [command for line in lines if (command := re.sub(r"(^|\s+)#.*", "", line).removeprefix("$ "))]
+
+
+# tests/test_docs.py looks for calls of the next three, with literal arguments, to learn what other tests run.
+def printed_block(page, words):
+    """The page's one block that has these words."""
+    (block,) = (block for block in blocks(read(page), ".*") if words in block)
+    return block
+
+
+def printed_command(page, words):
+    """The page's one command that has these words, split as a shell would."""
+    (command,) = (command for command in other_commands(read(page)) if words in command)
+    return shlex.split(command)
+
+
+def printed_arguments(page, words):
+    """What follows `accel` in that command, with the repository's files named so that any folder will do."""
+    command = printed_command(page, words)
+    return [
+        str(ROOT / word) if word.startswith("examples/") else word for word in command[command.index("accel") + 1 :]
+    ]
 
 
 def run(command):
-    """The output of a command as it is printed, with this interpreter's accel."""
+    """The output of a command as it is printed, with this interpreter's accel. A comment may give its exit status."""
     program, *arguments = shlex.split(command, comments=True)
-    arguments = [sys.executable, "-u", *(["-m", "accel"] if program == "accel" else []), *arguments]
+    arguments = [sys.executable, "-u", *{"accel": ["-m", "accel"], "python": []}[program], *arguments]
     result = subprocess.run(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert result.returncode == 0, f"{command}\n{result.stdout}"
+    status = re.search(r"# exits with (\d+)", command)
+    assert result.returncode == (int(status[1]) if status else 0), f"{command}\n{result.stdout}"
     return result.stdout
 
 
@@ -56,7 +95,7 @@ def picture(command, output):
 
 
 def main():
-    text = (ROOT / "docs/tutorial.md").read_text("utf-8")
+    text = read("docs/tutorial.md")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_files(text)

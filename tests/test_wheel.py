@@ -8,6 +8,8 @@ import venv
 import zipfile
 from pathlib import Path
 
+from tests.manual import printed_arguments
+
 CHECKOUT = Path(__file__).parents[1]
 SOURCES = ("accel", "strategies", "configs")
 
@@ -49,6 +51,8 @@ def test_the_wheel_trains_outside_the_checkout():
         "import accel, importlib.util as u; print(accel.__file__, u.find_spec('strategies'), u.find_spec('configs'))"
     )
     assert run(scripts / "python", "-c", where).strip() == f"{packages / 'accel' / '__init__.py'} None None"
-    results = json.loads(run(scripts / "accel", "fit", "text", "trainer.max_steps=3", "--json"))
+    results = json.loads(
+        run(scripts / "accel", *printed_arguments("README.md", "accel fit"), "trainer.max_steps=3", "--json")
+    )
     assert results["step"] == 3
     assert Path(results["checkpoint"]).is_file()

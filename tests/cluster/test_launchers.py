@@ -1,17 +1,49 @@
-import shlex
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.job import COMMAND, STEPS, check_finished, hold_at, records
-from tests.cluster.manual import printed
+from tests.manual import printed_block, printed_command, read
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+SHORT = ("trainer.max_steps=2", "trainer.limit_val_batches=1")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [printed_command("docs/clusters.md", "torchrun --standalone"), printed_command("docs/clusters.md", "mpirun")],
+    ids=["torchrun", "mpirun"],
+)
+def test_the_manuals_commands_for_one_node(network, command):
+    open_mpi = {
+        "OMPI_ALLOW_RUN_AS_ROOT": 1,
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+        "OMPI_MCA_rmaps_base_oversubscribe": 1,
+    }
+    assert "2 x cpu" in network.host("node1").start(*command, *SHORT, **open_mpi).succeed()
+    assert len(list(Path().rglob("*.ckpt"))) == 1
+
+
+def test_the_manuals_command_for_two_nodes(network):
+    command = " ".join(printed_command("docs/clusters.md", "--node-rank")).replace("=4", "=1")
+    hosts = [network.host("node1"), network.host("node2")]
+    agents = [
+        host.start(*command.replace("--node-rank=0", f"--node-rank={rank}").split(), *SHORT)
+        for rank, host in enumerate(hosts)
+    ]
+    first, _ = (agent.succeed() for agent in agents)
+    assert "2 nodes" in first
+
+
+def test_the_manuals_command_migrates_each_rank(network):
+    Path("train.py").write_text(read("tests/migration/programs/ddp.py"))
+    output = network.host("node1").start(*printed_command("docs/migration.md", "torchrun")).succeed()
+    assert "torch.distributed.init_process_group x1" in output
 
 
 def test_an_elastic_job_outlives_a_killed_worker_a_lost_host_and_a_new_one(network):
     Path("train.py").write_text("from tests.cluster.job import fit\nfit()\n")
-    variable, *command, script = shlex.split(printed("--nnodes=1:").replace("\\\n", ""))
+    variable, *command, script = printed_command("docs/clusters.md", "--nnodes=1:")
     # The later options win. They make the job smaller, and the wait for more hosts shorter.
     command += ["--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=9", "--rdzv-conf=last_call_timeout=5", script]
     first, second, third = (network.host(f"node{number}") for number in (1, 2, 3))
@@ -71,7 +103,7 @@ def test_two_mpi_jobs_on_one_node_never_meet(network, launcher):
 
 
 def test_the_trainer_and_the_engine_run_in_ray_train(network):
-    Path("example.py").write_text(printed("TorchTrainer"))
+    Path("example.py").write_text(printed_block("docs/clusters.md", "TorchTrainer"))
     # With only loopback, since Ray looks for a route to a public address to learn its own.
     host = network.host("alone", connected=False)
     patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": 400, "RAY_worker_register_timeout_seconds": 400}

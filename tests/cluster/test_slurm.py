@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.cluster.job import ARGUMENTS, COMMAND, STEPS, check_finished, hold_at, records
-from tests.cluster.manual import printed
+from tests.manual import printed_block
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
@@ -89,7 +89,7 @@ def test_the_manuals_script_requeues_at_the_time_limit_and_finishes(slurm):
     config = {"seed_everything": 0, "trainer": {"accelerator": "cpu", **ARGUMENTS}}
     Path("train.yaml").write_text(yaml.safe_dump(config | {"model": {"class_path": "tests.cluster.job.Model"}}))
     hold_at(5)
-    job = slurm.submit(printed("scontrol requeue"))
+    job = slurm.submit(printed_block("docs/clusters.md", "scontrol requeue"))
     assert slurm.wait(job, lambda: len(records("held")) == 4) == ["RUNNING"]
 
     slurm.run("scontrol", "update", f"JobId={job}", "EndTime=now+120")  # The warning is due.

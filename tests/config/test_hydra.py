@@ -11,6 +11,7 @@ from accel.config.loading import load_config
 from accel.errors import MisconfigurationException
 from tests.cli.helpers import in_new_process, refusal, results
 from tests.config import project
+from tests.manual import printed_arguments
 
 FLAT = """
 seed: 7
@@ -115,7 +116,7 @@ def test_hydra_composes_a_defaults_list(groups, capsys):
     model = config.build_model()
     assert (model.name, model.sizes, model.net.p, config.seed_everything) == ("1.10", [9], 0.25, 5)
     assert Path(config.build_data().root) == Path("repo/data").resolve()
-    run = results(capsys, "fit", TRAIN, "model=large", "model/net=relu", "logger=csv", "~model.name")
+    run = results(capsys, *printed_arguments("docs/configs.md", "model/net="))
     assert Path(run["config"]).parents[3] == Path("logs/train/large").resolve()
     model = load_config([run["config"]]).build_model()
     assert (type(model.net), model.name) == (torch.nn.ReLU, "")

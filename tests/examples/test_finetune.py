@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from accel.demos.text_data import language_reference
 from tests.cli.helpers import in_new_process
+from tests.manual import printed_arguments
 
 pytestmark = pytest.mark.slow
 
@@ -115,6 +116,14 @@ def test_the_loss_follows_a_plain_loop(ranks, words, book, plain_losses):
 
     assert logged_losses(fit(book, *words, "model.export=out", ranks=ranks)) == pytest.approx(plain_losses, abs=1e-3)
     assert loss_of_export(AutoModelForCausalLM, book) == pytest.approx(plain_losses[-1], abs=1e-3)
+
+
+def test_the_readmes_command(book):
+    Path("book.txt").write_text(book.read_text())
+    in_new_process(
+        *printed_arguments("examples/finetune/README.md", "accel fit"), "data.length=8", "trainer.max_steps=1"
+    )
+    assert list(Path().rglob("*.ckpt")) and list(Path().rglob("model/model.safetensors"))
 
 
 def test_the_documented_rehearsal_trains_with_dropout(book):

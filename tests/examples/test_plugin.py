@@ -11,6 +11,8 @@ import psutil
 import pytest
 import torch
 
+from tests.manual import printed_arguments
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 CORES = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else []
 SHORT = ("trainer.max_steps=3", "trainer.limit_val_batches=1")
@@ -60,7 +62,7 @@ def trained_weights():
 @pytest.mark.slow
 @needs_two_cores
 def test_the_example_trains_from_yaml(example):
-    process = accel("fit", "text", EXAMPLE / "cores.yaml", *SHORT, installed=[example])
+    process = accel(*printed_arguments("docs/new-hardware.md", "cores.yaml"), *SHORT, installed=[example])
     assert "2 x cores, strategy pinned over gloo" in process.stderr
     for rank in (0, 1):
         assert f"Rank {rank} runs on cores [{CORES[rank]}]" in process.stderr

@@ -12,6 +12,7 @@ import torch
 from accel.cli import main
 from accel.demos.digits import DigitsCNN, DigitsData
 from accel.export.runner import run_file
+from tests.manual import printed_arguments
 
 pytestmark = pytest.mark.vgf
 
@@ -19,15 +20,16 @@ pytestmark = pytest.mark.vgf
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     root = tmp_path_factory.mktemp("digits")
-    assert main(["fit", "digits", f"trainer.default_root_dir={root}", "trainer.accelerator=cpu"]) == 0
+    assert main([*printed_arguments("docs/export.md", "accel fit"), f"trainer.default_root_dir={root}"]) == 0
     (path,) = root.rglob("*.ckpt")
     return path
 
 
 @pytest.mark.parametrize(("quantize", "points"), [(None, 0), ("8x8", 1), ("16x8", 1), ("8x4", 3)])
 def test_digits(checkpoint, quantize, points, capsys):
-    words = ["export", "digits", "--target", "vgf", "--ckpt", str(checkpoint), "-o", "digits.pte", "--json"]
-    assert main([*words, *(["--quantize", quantize] if quantize else [])]) == 0
+    words = " ".join(printed_arguments("docs/export.md", "accel export"))
+    words = words.replace("--quantize 8x8", f"--quantize {quantize}" if quantize else "").split()
+    assert main([*words, f"trainer.default_root_dir={checkpoint.parents[3]}", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["ran"], report["not_run_reason"]
     assert report["on_cpu"] == []

@@ -16,6 +16,7 @@ from accel import Trainer
 from accel.accelerators import XLAAccelerator
 from accel.errors import MisconfigurationException
 from accel.strategies import XLAStrategy
+from tests.manual import printed_arguments
 from tests.strategies.xla_scenarios import SCENARIOS
 
 ROOT = Path(__file__).parents[2]
@@ -63,8 +64,8 @@ def test_it_passes_the_conformance_kit():
 
 @pytest.mark.xla
 def test_the_text_config_trains_on_two_devices():
-    overrides = ["trainer.accelerator=xla", "trainer.devices=2", "trainer.max_steps=3", "trainer.limit_val_batches=2"]
-    process = run_on_xla("-m", "accel", "fit", "text", *overrides)
+    words = printed_arguments("docs/xla.md", "PJRT_DEVICE=CPU CPU_NUM_DEVICES=2 accel")
+    process = run_on_xla("-m", "accel", *words, "trainer.max_steps=3", "trainer.limit_val_batches=2")
     assert process.returncode == 0, process.stderr
     assert "2 x xla, strategy xla" in process.stderr
     (checkpoint,) = Path().rglob("*.ckpt")
