@@ -41,6 +41,7 @@ nav:
       - callbacks.md
       - checkpoints.md
       - loggers.md
+      - show.md
       - tuning.md
       - compiling.md
       - verify.md

@@ -19,7 +19,7 @@ NOT_RUN = {
     r"pip install .*|micromamba create .*|python -c .* > torch.txt": "installs",
     r"export (LD_LIBRARY_PATH|VK_\w+)=.*": "points to an installed Vulkan driver, as scripts/test-vgf.sh does",
     r"make (demo|test|lint|bench)\b.*": "builds an environment, and then runs a suite or a command that is tested",
-    r"accel .*(--to [hx]pu|accelerator=tpu) .*": "needs a card",
+    r"accel .*(--to hpu|accelerator=tpu) .*": "needs a card",
 }
 
 

@@ -59,7 +59,7 @@ def save(path: Path, charts: Mapping[str, Chart], labels: list[str]) -> None:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
     except ModuleNotFoundError:
-        raise MisconfigurationException("--plot needs matplotlib. Run `pip install 'accel-trainer[plot]'`.") from None
+        raise MisconfigurationException("--plot needs matplotlib. Run `pip install matplotlib`.") from None
 
     columns = min(len(charts), 2 if len(charts) == 4 else 3)
     rows, lines = math.ceil(len(charts) / columns), {}

@@ -1,4 +1,4 @@
-# accel fit examples/finetune/config.yaml examples/finetune/lora.yaml data.path=book.txt
+# LoRA. Name this file after config.yaml on the command line.
 model:
   init_args:
     lora_rank: 8

@@ -9,6 +9,7 @@ import torch
 
 from accel.cli import main
 from tests.cli.helpers import in_new_process, results
+from tests.manual import printed_arguments
 from tests.simulation.isolated import needs_simulation
 
 BROKEN_PLUGIN = """
@@ -71,13 +72,13 @@ def test_a_check_that_hangs_is_ended_and_reported(capsys, monkeypatch):
     assert not report["passed"] and not any("accel.testing" in str(p.cmdline()) for p in psutil.Process().children())
 
 
-def checked(name, *arguments):
-    command = ["-m", "accel", "devices", name, *arguments, "--check", "--json", "--time-limit", "1500"]
+def checked(*arguments):
+    command = ["-m", "accel", *arguments, "--json", "--time-limit", "1500"]
     run = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     report = json.loads(Path("accel-check.json").read_text())
     assert report["accelerators"] == json.loads(run.stdout) and report["passed"] == (run.returncode == 0)
     assert report["versions"]["torch"] == torch.__version__
-    (row,) = report["accelerators"]
+    (row,) = (row for row in report["accelerators"] if any(check["name"] == "speed" for check in row["checks"]))
     checks = {check["name"]: check for check in row["checks"]}
     assert checks.keys() >= {"collectives", "fsdp", "copy stream", "memory", "speed", "compiled step", "agreement"}
     assert not [check for name, check in checks.items() if not check["passed"] and name != "speed"]
@@ -87,15 +88,16 @@ def checked(name, *arguments):
 @pytest.mark.slow
 @needs_simulation
 def test_check_on_a_simulated_device():
-    row, checks = checked("hpu", "--simulate", "hpu:2")
+    row, checks = checked(*printed_arguments("docs/first-day.md", "--simulate"))
     assert (row["simulated"], row["count"]) == (True, 2) and "nothing about a card" in row["meaning"]
     assert [name for name, check in checks.items() if check["skipped"]] == ["copy stream", "speed"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["cpu", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu", "hpu", "mps"))]
+    "name", ["auto", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu", "hpu", "mps"))]
 )
 def test_check_on_real_hardware(name):
-    row, checks = checked(name)
+    command, flag = printed_arguments("docs/first-day.md", "devices --check")
+    row, checks = checked(command, *([] if name == "auto" else [name]), flag)
     assert not row["simulated"] and "ms of a plain loop" in checks["speed"]["detail"]

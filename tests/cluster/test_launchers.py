@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.job import COMMAND, STEPS, check_finished, hold_at, records
-from tests.manual import printed_block, printed_command, read
+from tests.manual import printed_block, printed_command, read, write_files
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 SHORT = ("trainer.max_steps=2", "trainer.limit_val_batches=1")
@@ -36,9 +36,9 @@ def test_the_manuals_command_for_two_nodes(network):
 
 
 def test_the_manuals_command_migrates_each_rank(network):
-    Path("train.py").write_text(read("tests/migration/programs/ddp.py"))
+    write_files(read("docs/migration.md"))
     output = network.host("node1").start(*printed_command("docs/migration.md", "torchrun")).succeed()
-    assert "torch.distributed.init_process_group x1" in output
+    assert output.count("Migration to cpu") == 1
 
 
 def test_an_elastic_job_outlives_a_killed_worker_a_lost_host_and_a_new_one(network):
