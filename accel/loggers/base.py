@@ -16,7 +16,10 @@ from accel.notices import rank_zero_only
 
 
 class Logger(ABC):
-    """Where metrics go. The Trainer logs from rank 0 only."""
+    """Where metrics go. The Trainer logs from rank 0 only.
+
+    A subclass defines `name`, `version`, `log_metrics` and `log_hyperparams`; the rest is optional.
+    """
 
     if not TYPE_CHECKING:  # It would make every misspelt attribute look fine.
         __getattr__ = missing_attribute
@@ -33,7 +36,7 @@ class Logger(ABC):
 
     @abstractmethod
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Record one row."""
+        """Record one row. The Trainer's `step` for it is the number of optimizer steps done, less one."""
 
     @abstractmethod
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -56,10 +59,11 @@ class Logger(ABC):
 
     @property
     def group_separator(self) -> str:
+        """What stands between a metric's group and its name."""
         return "/"
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """Record the model's graph, where the logger can."""
+        """Record the model's graph where the logger can, on `input_array` or else its `example_input_array`."""
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
         """Called after a ModelCheckpoint has saved."""
@@ -72,7 +76,7 @@ class Logger(ABC):
         self.save()
 
     def finalize_stopped(self) -> None:
-        """Called in place of `finalize` when a signal or Ctrl-C has stopped the run."""
+        """Called in place of `finalize` after a signal or Ctrl-C. By default it calls `finalize("failed")`."""
         self.finalize("failed")
 
     def resume_state(self) -> dict[str, Any]:
@@ -80,7 +84,7 @@ class Logger(ABC):
         return {}
 
     def resume(self, state: dict[str, Any], step: int) -> None:
-        """Go on in the log that `state` identifies. Steps from `step` on will be logged again."""
+        """Called on every rank to go on in the log that `state` identifies. Steps from `step` on will come again."""
 
     def agree_on_version(self, broadcast: Callable[[Any], Any]) -> None:
         """Called on every rank before a run, so that all of them take rank 0's version."""

@@ -17,19 +17,26 @@ _SMOOTHING = 0.98
 
 
 class LRFinder:
-    """What `Tuner.lr_find` measured. `results` has the lists "lr" and "loss", with the smoothed loss of each step."""
+    """What `Tuner.lr_find` measured, for its `mode` and `num_training`, at rates from `lr_min` to `lr_max`."""
 
     def __init__(self, mode: str, lr_min: float, lr_max: float, num_training: int) -> None:
         self.mode, self.lr_min, self.lr_max, self.num_training = mode, lr_min, lr_max, num_training
         self.results: dict[str, list[float]] = {"lr": [], "loss": []}
+        """The lists "lr" and "loss", with the rate and the smoothed loss of each step."""
 
     def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
-        """The rate at which the loss falls most steeply, without the first and last steps. None if too few are left."""
+        """The rate at which the loss falls most steeply, or None if there are too few steps.
+
+        The first `skip_begin` and the last `skip_end` steps are left out.
+        """
         step = self._steepest(skip_begin, skip_end)
         return None if step is None else self.results["lr"][step]
 
     def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:
-        """Draw the loss over the rate, on `ax` or a new figure, and return the figure. It needs Matplotlib."""
+        """Draw the loss over the rate, on `ax` or a new figure, and return the figure. It needs Matplotlib.
+
+        `suggest` marks the suggestion, and `show` opens the figure.
+        """
         try:
             from matplotlib import pyplot
         except ImportError as error:
