@@ -65,7 +65,8 @@ nav:
       - new-hardware.md
   - Examples:
       - examples/finetune/README.md
-  - Reference: []
+  - Reference:
+      - reference.md
   - The project:
       - performance.md
       - architecture.md
