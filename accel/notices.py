@@ -3,23 +3,10 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
-
-from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
-
-__all__ = [
-    "Change",
-    "close_all",
-    "encodable",
-    "notice",
-    "printable",
-    "rank_zero_only",
-    "safe_print",
-    "set_rank",
-    "warn",
-]
 
 
 @dataclass(frozen=True)
@@ -50,13 +37,21 @@ if _log.level == logging.NOTSET:
 
 
 def set_rank(rank: int) -> None:
-    rank_zero_only.rank = rank  # type: ignore[attr-defined]
+    """The `rank_zero_only` that users and Lightning share learns it too. Its package is slow to import."""
+    from lightning_utilities.core.rank_zero import rank_zero_only
+
+    global _rank
+    _rank = rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
-@rank_zero_only
+def current_rank() -> int:
+    return _rank
+
+
 def notice(message: str) -> None:
     """Tell the user something: on stderr, and from rank 0 only."""
-    _log.info(message)
+    if not _rank:
+        _log.info(message)
 
 
 def printable(text: str) -> str:
@@ -84,7 +79,8 @@ def safe_print(*args: Any, **kwargs: Any) -> None:
 
 
 def warn(message: str) -> None:
-    rank_zero_warn(encodable(message, sys.stderr), stacklevel=5)
+    if not _rank:
+        warnings.warn(encodable(message, sys.stderr), stacklevel=2)
 
 
 def close_all(owners: Iterable[Any], close: Callable[[Any], None], first_error: BaseException | None) -> None:
@@ -104,4 +100,4 @@ def close_all(owners: Iterable[Any], close: Callable[[Any], None], first_error: 
 
 # A first guess, for code that runs before a Trainer has read the cluster.
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-set_rank(next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdigit()), 0))
+_rank = next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdigit()), 0)

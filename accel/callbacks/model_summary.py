@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from accel.callbacks.base import Callback
 from accel.errors import MisconfigurationException
@@ -82,6 +81,8 @@ def _shapes(module: "Module", layers: dict[str, torch.nn.Module]) -> dict[str, t
         for name, layer in layers.items()
         if not isinstance(layer, torch.jit.ScriptModule)
     ]
+    from lightning_utilities.core.apply_func import apply_to_collection
+
     try:
         module.eval()
         example = apply_to_collection(example, torch.Tensor, placed)

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -122,5 +121,7 @@ class EngineCore:
 
 def over_tensors(data: Any, device: torch.device, collective: Callable[[Tensor], Tensor]) -> Any:
     """Apply a collective to each tensor, number and array in `data`."""
+    from lightning_utilities.core.apply_func import apply_to_collection
+
     tensors = apply_to_collection(data, (int, float, np.ndarray, np.generic), torch.as_tensor, device=device)
     return map_tensors(tensors, collective)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from accel.checkpoint.credentials import recordable
 from accel.checkpoint.portable import config_contents
 from accel.errors import missing_attribute
-from accel.notices import rank_zero_only
+from accel.notices import current_rank
 
 
 class Logger(ABC):
@@ -109,7 +109,7 @@ class Silent:
 
 
 def is_rank_zero() -> bool:
-    return rank_zero_only.rank == 0  # type: ignore[attr-defined]
+    return current_rank() == 0
 
 
 def agreed(broadcast: Callable[[Any], Any], decide: Callable[[], Any]) -> Any:

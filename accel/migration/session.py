@@ -31,7 +31,7 @@ from accel.migration import (  # noqa: F401
 from accel.migration.state import Migration
 from accel.migration.target import Target
 from accel.migration.tensors import MigrationMode
-from accel.notices import notice, rank_zero_only
+from accel.notices import current_rank, notice
 
 _for_life = ExitStack()  # Holds a child process's migration, which never ends.
 
@@ -67,7 +67,7 @@ def migrate(to: str | Accelerator | None = None, *, log: str | os.PathLike[str] 
 def _open_log(log: str | os.PathLike[str]) -> Path:
     """Fail before the run and not after it. Each rank of a launcher has a file of its own."""
     path = Path(log).absolute()
-    if rank := getattr(rank_zero_only, "rank", 0):
+    if rank := current_rank():
         path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

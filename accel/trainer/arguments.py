@@ -7,7 +7,6 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning_utilities.core.overrides import is_overridden
 
 from accel.callbacks import Callback, Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar, RichProgressBar, Timer
 from accel.callbacks.cadence import to_timedelta
@@ -147,7 +146,7 @@ def make_callbacks(given: Any, max_time: Any, **switches: bool | None) -> list[C
 
 def in_order(callbacks: list[Callback]) -> list[Callback]:
     """Checkpoints last, so that they save what the others have done."""
-    keys = [callback.state_key for callback in callbacks if is_overridden("state_dict", callback, Callback)]
+    keys = [callback.state_key for callback in callbacks if _is_overridden("state_dict", callback, Callback)]
     if repeated := {key for key in keys if keys.count(key) > 1}:
         raise MisconfigurationException(
             f"Two callbacks would save their state as {repeated.pop()!r}. Give each its own `state_key`."
@@ -167,7 +166,7 @@ def check_module(trainer: "Trainer", module: Module, fn: str) -> None:
     name = type(module).__name__
     needed = {"fit": ["training_step", "configure_optimizers"], "validate": ["validation_step"], "test": ["test_step"]}
     for method in needed.get(fn, []):
-        if not is_overridden(method, module, Module):
+        if not _is_overridden(method, module, Module):
             raise MisconfigurationException(f"`{fn}` needs {name} to define `{method}`.")
     for hook, instead in _LACKING_HOOKS.items():
         if callable(getattr(module, hook, None)):
@@ -189,7 +188,7 @@ def check_module(trainer: "Trainer", module: Module, fn: str) -> None:
             )
     if fn != "fit":
         return
-    if trainer.run_state.data.has("val") and not is_overridden("validation_step", module, Module):
+    if trainer.run_state.data.has("val") and not _is_overridden("validation_step", module, Module):
         warn(f"`fit` got validation data, but {name} has no `validation_step`, so nothing is validated.")
     if module.automatic_optimization:
         return
@@ -198,3 +197,9 @@ def check_module(trainer: "Trainer", module: Module, fn: str) -> None:
             "Manual optimization takes no gradient_clip_val or accumulate_grad_batches. Call self.clip_gradients and "
             "optimizer.step() in training_step when they are due."
         )
+
+
+def _is_overridden(name: str, instance: object, base: type) -> bool:
+    from lightning_utilities.core.overrides import is_overridden  # Its package would slow `import accel` down.
+
+    return is_overridden(name, instance, base)

@@ -6,6 +6,7 @@ from accel.data.batches import move_batch as move_data_to_device
 from accel.data.combined import CombinedLoader
 from accel.errors import CheckpointError, MisconfigurationException, RankMismatchError
 from accel.hyperparameters import AttributeDict
+from accel.notices import current_rank, set_rank
 from accel.notices import notice as rank_zero_info
 from accel.utilities.grads import grad_norm
 
@@ -40,3 +41,6 @@ def __getattr__(name: str) -> object:
     if name in _ALTERNATIVES:  # `from ... import` would swallow the message of an AttributeError.
         raise ImportError(f"accel has no {name}. {_ALTERNATIVES[name]}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+set_rank(current_rank())  # `rank_zero_only` refuses to work until it has been told one.

@@ -5,11 +5,11 @@ from lightning_utilities.core.rank_zero import (
     rank_prefixed_message,
     rank_zero_debug,
     rank_zero_deprecation,
+    rank_zero_only,
     rank_zero_warn,
 )
 
 from accel.notices import notice as rank_zero_info
-from accel.notices import rank_zero_only
 
 __all__ = [
     "WarningCache",
