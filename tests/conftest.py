@@ -8,6 +8,8 @@ def pytest_configure():
     # The models are tiny, and tests run side by side: more threads only fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+    # Some libraries report home, or look for a cloud's credentials, as soon as they are used.
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
 
 
 def pytest_runtest_setup(item):

@@ -16,9 +16,13 @@ _PASSWORD = re.compile(r"(://)[^/\s:@]*:(?!\d+/)[^\s@]*@")  # A port is no passw
 _QUERY = re.compile(r"(://[^\s?]*)\?[\w.-]+=[^\s'\"]*")
 
 
+def without_url_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1", text)
+
+
 def without_url_secrets(text: str) -> str:
     """`text` without the passwords and the query strings, which hold signatures, of the URLs in it."""
-    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1", text))
+    return _QUERY.sub(r"\1", without_url_passwords(text))
 
 
 def recordable(name: Any, value: Any) -> Any:

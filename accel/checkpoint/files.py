@@ -4,7 +4,6 @@ import os
 import pickle
 import re
 import shutil
-import time
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,14 +20,13 @@ from accel.checkpoint.lightning import harmless_globals
 from accel.checkpoint.portable import decode, encode
 from accel.checkpoint.remote import StorageError
 from accel.checkpoint.storage import AnyPath, Location, any_path
+from accel.checkpoint.times import TIME_KEY, Age, age_of, copied_together, stamped
 from accel.errors import CheckpointError, MissingCheckpointError
 from accel.notices import notice, warn
 
 FORMAT_VERSION = 2
 VERSION_KEY = "accel_format_version"
 NOTES_KEY = "accel_types"
-TIME_KEY = "accel_written_ns"
-"""It is the first entry, so that the first bytes of a file tell its age."""
 
 _OWN_NAME = re.compile(r"(last|interrupted|meta|epoch=\d+.*|.*step=\d+.*)(-v\d+)?\.ckpt")
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -64,7 +62,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Location) -> None:
 
 
 def _write_stored(plain: dict[str, Any], path: AnyPath) -> None:
-    plain = {TIME_KEY: time.time_ns(), **{key: value for key, value in plain.items() if key != TIME_KEY}}
+    plain = stamped(plain, path)
     try:
         if isinstance(path, Path):
             remove_abandoned(path.parent)
@@ -112,11 +110,29 @@ def newest_checkpoint(*roots: Location, wanted: Callable[[AnyPath], bool] | None
 
 
 def _newest(paths: list[AnyPath]) -> AnyPath | None:
-    found = sorted(((written_ns(path), path) for path in paths), key=lambda x: (x[0], str(x[1])), reverse=True)
+    ages = {path: age_of(path) for path in paths}
     damaged: list[DamagedError] = []
-    for _, same_time in groupby(found, key=lambda entry: entry[0]):
+    newest, step = _newest_whole(ages, damaged)
+    if newest is None and damaged:
+        raise CheckpointError(
+            f"Every checkpoint that training could go on from is damaged ({len(damaged)} found). The newest: "
+            f"{damaged[0]} To start afresh, move them away or leave out `ckpt_path`."
+        )
+    if newest is not None and not (age := ages[newest]).is_recorded:
+        copies = {path: own for path, own in ages.items() if own < age and copied_together(age, own)}
+        other, other_step = _newest_whole(copies, damaged)
+        if other_step > step:
+            notice(f"Passing over {newest}: its time may be that of a copy, and {other} is at a later step.")
+            return other
+    return newest
+
+
+def _newest_whole(ages: dict[AnyPath, Age], damaged: list[DamagedError]) -> tuple[AnyPath | None, int]:
+    """With its step. Adds to `damaged` what it passes over that may have held training."""
+    paths = sorted(ages, key=lambda path: (ages[path], str(path)), reverse=True)
+    for _, same_time in groupby(paths, key=lambda path: ages[path].written):
         steps: dict[AnyPath, int] = {}
-        for _, path in same_time:
+        for path in same_time:
             try:
                 steps[path] = _resumable_step(path)
             except (ForeignError, DamagedError) as error:
@@ -124,13 +140,8 @@ def _newest(paths: list[AnyPath]) -> AnyPath | None:
                 if isinstance(error, DamagedError) and _may_hold_training(path):
                     damaged.append(error)
         if steps:  # Clocks are coarse on some file systems, so the step settles a tie.
-            return max(steps, key=steps.__getitem__)
-    if damaged:
-        raise CheckpointError(
-            f"Every checkpoint that training could go on from is damaged ({len(damaged)} found). The newest: "
-            f"{damaged[0]} To start afresh, move them away or leave out `ckpt_path`."
-        )
-    return None
+            return max(steps.items(), key=lambda entry: entry[1])
+    return None, 0
 
 
 def is_taken(path: Location) -> bool:
@@ -173,22 +184,9 @@ def link_or_copy(target: str, link: str) -> None:
             shutil.copyfileobj(source, copy)
 
 
-def written_ns(path: AnyPath) -> int:
-    """When a checkpoint was saved, as it records. Copying changes a file's own time, so that is the last resort."""
-    file = _main_file(path)
-    stat, head = file.stat(), b""
-    with suppress(PermissionError):  # Reading it will say so.
-        head = storage.read_range(file, 0, min(stat.st_size, 1024)) if file.is_file() else b""
-    return archive.first_number(head, TIME_KEY) or stat.st_mtime_ns
-
-
-def _main_file(path: AnyPath) -> AnyPath:
-    return path / folders.META if (path / folders.META).is_file() else path
-
-
 def _may_hold_training(path: AnyPath) -> bool:
     """For a file that does not load: False only if it is certain that the Trainer could not have resumed from it."""
-    words = archive.pickled_words(_main_file(path))
+    words = archive.pickled_words(folders.main_file(path))
     return words is None or words >= _TRAINING_KEYS
 
 
@@ -216,7 +214,7 @@ def _resumable_step(path: AnyPath) -> int:
 
 
 def _load(path: AnyPath, weights_only: bool, mmap: bool = False, any_dict: bool = False) -> dict[str, Any]:
-    path = _main_file(path)
+    path = folders.main_file(path)
     if path.is_dir():
         if folders.is_unfinished(path):
             raise ForeignError(f"{path} is not a checkpoint: its save did not finish. Use an earlier one.")

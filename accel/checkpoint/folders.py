@@ -50,6 +50,10 @@ _INDEX_GLOBALS = {
 }
 
 
+def main_file(path: AnyPath) -> AnyPath:
+    return path / META if (path / META).is_file() else path
+
+
 def has_shards(folder: AnyPath) -> bool:
     return any(_SHARD.fullmatch(entry.name) for entry in folder.iterdir())
 

@@ -79,7 +79,7 @@ def _load(words: list[str], folder: Path) -> "Config":
     except MisconfigurationException:
         # Another value may refer to a logger's argument. If the config itself is at fault, this raises.
         resolved = folder / f"resolved-{os.getpid()}.yaml"
-        resolved.write_text(config_from(argparse.Namespace(configs=words)).to_yaml(), "utf-8")
+        resolved.write_text(config_from(argparse.Namespace(configs=words)).to_yaml(url_passwords=True), "utf-8")
         return config_from(argparse.Namespace(configs=[*words, str(resolved), *_NO_OUTPUT]))
 
 

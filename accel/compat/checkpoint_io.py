@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from accel.checkpoint import background, storage
+from accel.checkpoint import background, storage, times
 from accel.checkpoint.files import NOTES_KEY, as_stored, read_checkpoint, remove_checkpoint, write_checkpoint
 from accel.checkpoint.portable import decode
 from accel.compat.checkpoints import loads_weights_only
@@ -90,4 +90,4 @@ def load(plugin: Any, path: Any, weights_only: bool | None) -> dict[str, Any]:
 def newest(roots: Iterable[str], wanted: Callable[[storage.AnyPath], bool]) -> storage.AnyPath | None:
     """The last-written checkpoint. Only the plug-in knows the format, so nothing is passed over as damaged."""
     paths = [path for root in roots for path in storage.find(storage.any_path(root), ".ckpt")]
-    return max(filter(wanted, paths), key=lambda path: path.stat().st_mtime_ns, default=None)
+    return max(filter(wanted, paths), key=times.age_of, default=None)

@@ -16,6 +16,7 @@ import yaml
 import accel
 from accel.accelerators.registry import resolve
 from accel.callbacks.base import Callback
+from accel.checkpoint.credentials import without_url_passwords
 from accel.config.checking import Checker
 from accel.config.faults import fault_count, gathering, going_on, report
 from accel.config.merge import as_class, as_list
@@ -120,7 +121,7 @@ class Config:
         except MisconfigurationException as error:
             raise self._trainer.node.error(str(error), "trainer") from error
 
-    def to_yaml(self, *, absolute_paths: bool = False) -> str:
+    def to_yaml(self, *, absolute_paths: bool = False, url_passwords: bool = False) -> str:
         """The resolved config. With `absolute_paths` it finds its inputs from any folder."""
         ckpt_path = self.ckpt_path
         if absolute_paths and ckpt_path and os.path.exists(ckpt_path):
@@ -136,7 +137,8 @@ class Config:
             "ckpt_path": write_down(ckpt_path, absolute_paths=False),
             **self.switches,
         }
-        return yaml.dump(sections, Dumper=_Dumper, sort_keys=False, width=10**6)
+        text = yaml.dump(sections, Dumper=_Dumper, sort_keys=False, width=10**6)
+        return text if url_passwords else without_url_passwords(text)
 
     def _section(self, name: str) -> Node:
         return self._tree.children.get(name, Node(None, self._tree.origin))

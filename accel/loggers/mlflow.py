@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from accel.checkpoint.atomic import local_path
+from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, Silent, agreed, flat, is_rank_zero, plain, prefixed, require
 from accel.loggers.csv_logs import CSVLogger
 from accel.loggers.mlflow_run import Run, is_refusal, with_keys
@@ -224,13 +225,19 @@ class MLFlowLogger(Logger):
             return
         where = ""
         if rows := self._sender.rows():
-            copy = CSVLogger(self._unsent_dir, name="", flush_logs_every_n_steps=2**62)
-            copy.log_hyperparams(self._params)
-            for row in rows:
-                copy.log_metrics(row.metrics, row.step)
-            copy.save()
-            where = f" and {len(rows):,} rows, which are in {copy.log_dir}"
+            try:
+                where = f" and {len(rows):,} rows, which are in {self._set_aside(rows)}"
+            except (OSError, MisconfigurationException) as error:
+                where = f" and {len(rows):,} rows, which could not be kept on the disk either ({error})"
         notice(f"MLflow still lacks the run's end{where}. Sending goes on until this process ends.")
+
+    def _set_aside(self, rows: list[Row]) -> str:
+        copy = CSVLogger(self._unsent_dir, name="", flush_logs_every_n_steps=2**62)
+        copy.log_hyperparams(self._params)
+        for row in rows:
+            copy.log_metrics(row.metrics, row.step)
+        copy.save()
+        return copy.log_dir
 
     def _allow_folder(self) -> None:
         if self._run.uri.startswith("file:") and "MLFLOW_ALLOW_FILE_STORE" not in os.environ:

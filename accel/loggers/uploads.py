@@ -10,8 +10,8 @@ from typing import Any
 
 from accel.checkpoint import storage
 from accel.checkpoint.atomic import temporary_beside
-from accel.checkpoint.files import written_ns
 from accel.checkpoint.storage import AnyPath
+from accel.checkpoint.times import age_of
 from accel.errors import MisconfigurationException
 from accel.loggers.sender import PATIENCE, Sender, summary
 from accel.notices import notice
@@ -59,8 +59,13 @@ class Uploads:
     def _queue_new(self) -> None:
         for callback in self._callbacks:
             names = filter(None, {callback.last_model_path, callback.best_model_path, *callback.best_k_models})
-            paths = {name: path for name in names if (path := storage.any_path(name)).exists()}
-            for written, name in sorted((written_ns(path), name) for name, path in paths.items()):
+            try:
+                paths = {name: path for name in names if (path := storage.any_path(name)).exists()}
+                saves = sorted((age_of(path).written, name) for name, path in paths.items())
+            except OSError as error:  # The next save, or the end of the run, looks again.
+                notice(f"Could not look for checkpoints to upload: {error}")
+                continue
+            for written, name in saves:
                 if self._queued.get(name) != written:
                     self._queue(paths[name], name == callback.best_model_path)
                     self._queued[name] = written
@@ -73,19 +78,22 @@ class Uploads:
             self._sender.put(partial(self._send, path, held, is_best))
 
     def _send(self, path: AnyPath, held: Path | None, is_best: bool) -> None:
-        if not (held or path).exists():
+        if held and held.exists():
+            with suppress(FileNotFoundError):  # After an hour, a save clears it away as abandoned.
+                self._upload(str(held), is_best)
+                shutil.rmtree(held.parent, ignore_errors=True)
+                return
+        if not path.exists():
             raise FileNotFoundError(f"{path} was deleted before its turn came")
-        if isinstance(source := held or path, Path):
-            self._upload(str(source), is_best)
-        else:
-            with storage.scratch_folder() as folder:
-                for file in source.iterdir() if source.is_dir() else [source]:
-                    target = folder / source.name / ("" if file is source else file.name)
-                    target.parent.mkdir(exist_ok=True)
-                    file.download(target)
-                self._upload(str(folder / source.name), is_best)
-        if held:
-            shutil.rmtree(held.parent, ignore_errors=True)
+        if isinstance(path, Path):
+            self._upload(str(path), is_best)
+            return
+        with storage.scratch_folder() as folder:
+            for file in path.iterdir() if path.is_dir() else [path]:
+                target = folder / path.name / ("" if file is path else file.name)
+                target.parent.mkdir(exist_ok=True)
+                file.download(target)
+            self._upload(str(folder / path.name), is_best)
 
 
 def _held(path: Path) -> Path | None:

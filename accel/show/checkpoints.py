@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from accel.checkpoint import files, folders, storage
+from accel.checkpoint import files, folders, storage, times
 from accel.checkpoint.portable import Unloaded
 from accel.checkpoint.remote import StorageError
 from accel.checkpoint.storage import AnyPath
@@ -62,7 +62,7 @@ def read(path: AnyPath) -> Checkpoint:
         _describe(contents, report)
         if report.sharded:
             _check_shards(path, contents.get(folders.CHECKSUMS_KEY), report, is_lightnings)
-        written = datetime.fromtimestamp(files.written_ns(path) / 1e9).astimezone()
+        written = datetime.fromtimestamp(times.age_of(path).written / 1e9).astimezone()
         report.saved, report.whole = written.isoformat(" ", "seconds"), True
     except (CheckpointError, OSError) as error:
         report.whole = False if isinstance(error, files.DamagedError | files.ForeignError) else None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accel.checkpoint import storage
+from accel.checkpoint import storage, times
 from accel.checkpoint.files import newest_checkpoint
 from accel.errors import MisconfigurationException
 from accel.notices import notice
@@ -34,10 +34,14 @@ def apply_storage_options(trainer: "Trainer", *files: Any) -> None:
         storage.any_path(url, chosen[url])
 
 
+def _searched_folders(trainer: "Trainer") -> list[str]:
+    roots = [trainer.default_root_dir, *(logger.root_dir or logger.save_dir for logger in trainer.loggers)]
+    return [folder for folder in checkpoint_folders(trainer) or roots if folder]
+
+
 def last_checkpoint(trainer: "Trainer") -> storage.AnyPath | None:
     """The newest whole checkpoint in the callbacks' own folders, or without any, under the run's root."""
-    roots = [trainer.default_root_dir, *(logger.root_dir or logger.save_dir for logger in trainer.loggers)]
-    folders = [folder for folder in checkpoint_folders(trainer) or roots if folder]
+    folders = _searched_folders(trainer)
     if trainer.strategy.checkpoint_io is not None:
         from accel.compat.checkpoint_io import newest
 
@@ -46,6 +50,15 @@ def last_checkpoint(trainer: "Trainer") -> storage.AnyPath | None:
 
 
 def locate(trainer: "Trainer", asked: Any) -> Any:
+    """The path that `asked` stands for. Call it on rank 0, which writes the checkpoints that follow."""
+    path = _path_for(trainer, asked)
+    is_readable = asked == "last" or trainer.strategy.checkpoint_io is None  # Only a plug-in knows its own places.
+    if trainer.state.fn == "fit" and isinstance(path, str | Path) and is_readable:
+        times.go_on_from(path, _searched_folders(trainer))
+    return path
+
+
+def _path_for(trainer: "Trainer", asked: Any) -> Any:
     if asked == "best":
         if best := getattr(trainer.checkpoint_callback, "best_model_path", None):
             return best

@@ -12,6 +12,7 @@ from tests.checkpoint.stores import SECRET
 
 ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",  # A request that has lost its options must not go to Amazon.
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "AWS_MAX_ATTEMPTS": "1",  # Else botocore's retries would hide accel's.

@@ -1,9 +1,11 @@
 import os
 import shutil
 import signal
+import time
 import traceback
 from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
@@ -12,8 +14,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import accel
 from accel.callbacks import LambdaCallback, ModelCheckpoint
-from accel.checkpoint import storage
+from accel.checkpoint import storage, times
+from accel.checkpoint.files import newest_checkpoint, write_checkpoint
 from accel.cli import main
+from accel.compat.checkpoint_io import Files
 from accel.errors import CheckpointError, MisconfigurationException
 from accel.loggers import CSVLogger
 from tests.checkpoint.stores import DATA, OPTIONS, SECRET, Model, Store, assert_same_weights, fit, stored
@@ -26,6 +30,7 @@ LOGS = "b/run/lightning_logs/version_0"
 def _empty_store(monkeypatch):
     monkeypatch.setattr(Store, "objects", {})
     monkeypatch.setattr(storage, "_options", {})
+    monkeypatch.setattr(times, "_latest", {})
     monkeypatch.setenv("ACCEL_STORAGE_RETRY_SECONDS", "0")
 
 
@@ -84,6 +89,47 @@ def test_last_goes_by_the_recorded_time():
     Store.objects["b/run/cut.ckpt"] = Store.objects["b/run/a.ckpt"][:2000]
     Store.objects["b/run/unfinished.ckpt/__0_0.0123456789ab.distcp"] = b"shard"
     assert fit(logger=False, ckpt_path="last", **ROOT).ckpt_path == "store://b/run/a.ckpt"
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("root", [ROOT, {"default_root_dir": "run"}], ids=["store", "local"])
+def test_last_goes_on_though_the_host_before_had_a_clock_that_was_ahead(root, by_name):
+    with mock.patch("time.time_ns", return_value=time.time_ns() + 3600 * 10**9):
+        first = fit(max_epochs=1, **root).checkpoint_callback.best_model_path
+    fit(ckpt_path=first if by_name else "last", **root)
+    assert fit(ckpt_path="last", **root).ckpt_path.endswith("step=8.ckpt")
+    times._latest.clear()  # As in the next job.
+    fit(ckpt_path="last", max_epochs=3, **root)
+    assert fit(ckpt_path="last", **root).ckpt_path.endswith("step=12.ckpt")
+
+
+def test_last_does_not_take_a_copied_format_1_file_for_a_new_one():
+    def last():
+        return newest_checkpoint("run").name
+
+    day, saved = 86400, time.time() - 30 * 86400
+    with mock.patch("time.time_ns", return_value=int(saved * 1e9)):
+        write_checkpoint({"state_dict": {}, "optimizer_states": [], "global_step": 10**6}, "run/further.ckpt")
+    shutil.copy(Path(__file__).with_name("format_1.ckpt"), "run/old.ckpt")
+    assert last() == "further.ckpt"
+    os.utime("run/further.ckpt", (saved + 1, saved + 1))  # No copy, so the other file did come later.
+    assert last() == "old.ckpt"
+    os.utime("run/further.ckpt", (saved + day, saved + day))  # A copy, but from long before the other file came.
+    assert last() == "old.ckpt"
+
+
+def test_last_takes_the_edited_copy_of_a_file():
+    path = fit(logger=False, callbacks=ModelCheckpoint("run")).checkpoint_callback.best_model_path
+    os.utime(path, (1, 1))
+    torch.save({**torch.load(path), "note": "mended"}, "run/a.ckpt")
+    assert newest_checkpoint("run") == Path("run/a.ckpt")
+
+
+def test_last_goes_by_the_recorded_time_under_a_plug_in():
+    options = {"logger": False, "plugins": Files()}
+    fit(callbacks=ModelCheckpoint("run", save_top_k=-1), **options)
+    os.utime("run/epoch=1-step=8.ckpt", (1, 1))
+    assert fit(callbacks=ModelCheckpoint("run"), ckpt_path="last", **options).ckpt_path.endswith("step=8.ckpt")
 
 
 @pytest.mark.parametrize("name", ["format_1.ckpt", "format_1_sharded.ckpt"])
@@ -191,6 +237,9 @@ def test_the_command_saves_its_config_without_secrets(capsys):
     assert b"endpoint_url: http://127.0.0.1:1" in Store.objects[f"{LOGS}/config.yaml"]
     assert not [name for name, data in Store.objects.items() if SECRET.encode() in data]
     assert SECRET not in "".join(capsys.readouterr())
+    url = f"http://me:{SECRET}@127.0.0.1:1/runs?page=2"
+    assert main(["fit", "run.yaml", f"trainer.default_root_dir='{url}'", "--print-config"]) == 0
+    assert "default_root_dir: http://127.0.0.1:1/runs?page=2\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import accel
 from accel.callbacks import LambdaCallback, ModelCheckpoint
 from accel.loggers import CSVLogger, MLFlowLogger, mlflow, sender
 from tests.callbacks.runs import Scripted, column, fit, names
+from tests.checkpoint.stores import OPTIONS, Store
 from tests.loggers.resuming import EXPECTED, Crash, crash_and_resume
 from tests.loggers.stand_in import StandIn
 
@@ -79,6 +80,16 @@ def test_a_run_stopped_in_an_outage_sends_its_steps_when_it_resumes(server, tmp_
     until(lambda: server.runs and server.run["info"]["status"] == "KILLED")
 
 
+@pytest.mark.filterwarnings("ignore:Logging to MLflow")
+def test_unsent_rows_that_find_no_room_on_the_disk_do_not_fail_the_run(server, monkeypatch, capsys):
+    monkeypatch.setattr(mlflow, "END_PATIENCE", 0.05)
+    Path("mlruns-unsent").touch()
+    fit(at_steps(at0=server.answering.clear), logger=MLFlowLogger())
+    assert "could not be kept on the disk" in capsys.readouterr().err
+    server.answering.set()
+    until(lambda: server.run["info"]["status"] == "FINISHED")
+
+
 def test_a_crashed_run_resumes_with_no_step_twice(server):
     crash_and_resume(MLFlowLogger, 4)
     assert {name: server.steps(name) for name in EXPECTED} == EXPECTED
@@ -112,6 +123,22 @@ def test_uploads_outlast_the_files_that_later_saves_replace(server):
     fit(ModelCheckpoint("c"), at_steps(at0=hang, at9=back), logger=MLFlowLogger(log_model="all"), max_epochs=3)
     assert names("artifacts") == ["epoch=0-step=4", "epoch=1-step=8", "epoch=2-step=12"]
     assert names("c") == ["epoch=2-step=12.ckpt"]
+
+
+def test_a_kept_checkpoint_is_uploaded_after_an_outage_of_hours(server, monkeypatch):
+    monkeypatch.setattr("accel.checkpoint.atomic._ABANDONED_AFTER_SECONDS", -1)
+    outage = at_steps(at0=server.answering.clear, at13=server.answering.set)
+    fit(ModelCheckpoint("c", save_top_k=-1), outage, logger=MLFlowLogger(log_model="all"), max_epochs=4)
+    assert sorted(path.name for path in Path("artifacts").glob("*/*")) == names("c")
+
+
+def test_a_store_that_is_down_when_uploads_are_due_does_not_fail_the_run(server, monkeypatch, capsys):
+    monkeypatch.setenv("ACCEL_STORAGE_RETRY_SECONDS", "0")
+    monkeypatch.setattr(Store, "objects", {})
+    down = LambdaCallback(on_fit_end=lambda *_: monkeypatch.setattr(Store, "before", staticmethod(lambda *_: 1 / 0)))
+    fit(ModelCheckpoint("store://b", storage_options=OPTIONS), down, logger=MLFlowLogger(log_model=True))
+    assert server.run["info"]["status"] == "FINISHED"
+    assert "Could not look for checkpoints to upload" in capsys.readouterr().err
 
 
 def test_names_never_merge_tags_become_text_and_a_lost_race_is_no_error(server):
