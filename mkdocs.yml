@@ -20,13 +20,12 @@ plugins:
       handlers:
         python:
           options:
+            docstring_section_style: list
             filters: ["!^_"]
-            heading_level: 2
-            inherited_members: true
-            members_order: source
+            group_by_category: false
+            line_length: 80
             merge_init_into_class: true
             separate_signature: true
-            show_bases: false
             show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true

@@ -70,6 +70,6 @@ def _entry(path: str, level: int) -> str:
     value = OBJECTS[path]
     options: dict[str, Any] = {"heading_level": level, "show_root_full_path": level == 1}
     if isinstance(value, type):
-        options["members"] = [name for name, text in members(value).items() if text]
+        options["members"] = options["inherited_members"] = [name for name, text in members(value).items() if text]
         options["show_bases"] = all(map(is_public, value.__bases__))
     return f"::: {path}\n    options: {json.dumps(options)}"

@@ -222,6 +222,7 @@ class Trainer(TrainerProperties):
         self.default_root_dir = storage.absolute(storage.any_path(default_root_dir or ".", storage_options))
         self.storage_options = storage_options
         self.loggers = check.make_loggers(logger, self.default_root_dir, bool(self.fast_dev_run))
+        """The loggers that `logger` asked for, as a list. It can be set."""
         self.enable_autolog_hparams = enable_autolog_hparams
         self.callbacks = check.make_callbacks(
             callbacks,
