@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -91,7 +91,7 @@ def admit_ranks(
     links: dict[int, Connection] = {}
     address = None
     deadline = time.monotonic() + patience.total_seconds()
-    with _listen(cluster) as server:
+    with _listen(cluster) as server, ExitStack() as on_failure:
         server.settimeout(0.05)
         while missing := [rank for rank in range(1, cluster.world_size) if rank not in links]:
             _check_children(children)
@@ -115,6 +115,8 @@ def admit_ranks(
                 if own != theirs and not hosts.is_loopback(own):
                     address = own
                 links[rank] = _as_link(caller, silence)
+                on_failure.callback(links[rank].close)  # Else that rank would wait for as long as this process lives.
+        on_failure.pop_all()
     for link in links.values():
         with suppress(OSError):  # The coordinator reports a rank that has died meanwhile.
             link.send_bytes(json.dumps(address).encode())

@@ -70,6 +70,7 @@ def test_a_gaudi_config_is_checked_without_a_card(project, capsys):
         "remedy": "runs in fp32",
         "call": "torch.Tensor.expm1",
         "row": "torch.Tensor.expm1",
+        "library": None,
     }
     assert set(os.listdir()) - {"__pycache__"} == {"checked_project.py", "run.yaml"}
 

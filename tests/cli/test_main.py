@@ -20,7 +20,7 @@ def test_help_does_not_import_torch():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands_that_touch_a_device_can_simulate_one(command, capsys):
     assert main([command, "--help"]) == 0
-    assert ("--simulate" in capsys.readouterr().out) == (command not in ("scan", "rules"))
+    assert ("--simulate" in capsys.readouterr().out) == (command not in ("scan", "rules", "show"))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import pytest
 from tests.strategies import runner
 from tests.strategies.scenarios import SCENARIOS
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
+
+@pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
     before = os.getcwd()
     os.chdir(tmp_path_factory.mktemp("ranks"))
