@@ -97,14 +97,22 @@ def version(tensor: Tensor) -> int | None:
 
 
 def replace_contents(tensor: Tensor, new: Tensor) -> None:
-    """Make `tensor` hold what `new` holds, on any device. It keeps its identity, class and attributes."""
+    """Make `tensor` hold what `new` holds, on any device. It keeps its identity, class, attributes and hooks."""
     swap = getattr(torch._C, "_swap_tensor_impl", None)
     if swap is not None and not hasattr(tensor, "device_mesh"):
         swap(tensor, new)  # Unlike the public function, it accepts the weak references that an LSTM keeps.
-        return
-    new.__class__ = type(tensor)
-    vars(new).update({**vars(tensor), **vars(new)})
-    torch.utils.swap_tensors(tensor, new)
+    else:
+        new.__class__ = type(tensor)
+        vars(new).update({**vars(tensor), **vars(new)})
+        torch.utils.swap_tensors(tensor, new)
+    carry_hooks(tensor, tensor)
+
+
+def carry_hooks(old: Tensor, new: Tensor) -> None:
+    """Have autograd call the hooks of `old` for `new`. They may be one tensor, whose contents have been swapped."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(old, name, None):
+            setattr(new, name, hooks)
 
 
 def storage_is_shared(tensor: Tensor) -> bool:

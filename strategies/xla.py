@@ -11,6 +11,7 @@ from torch import Tensor
 
 from accel.accelerators import Accelerator, XLAAccelerator
 from accel.accelerators.xla import xla_module
+from accel.accelerators.xla_scatter import narrow_scatter_indices
 from accel.distributed.cluster import Cluster
 from accel.errors import MisconfigurationException
 from accel.strategies.base import Strategy
@@ -53,6 +54,7 @@ class XLAStrategy(Strategy):
     def setup_environment(self) -> None:
         if self.batches_per_step > 1:
             self._mesh = _start_spmd(self.batches_per_step)
+            narrow_scatter_indices()
         super().setup_environment()
 
     def merge_batches(self, batches: list[Any]) -> Any:

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel.internals import carry_hooks
+
 
 @contextmanager
 def keeping_ties(module: nn.Module) -> Iterator[None]:
-    """What layers shared before the block, they share after it. Parameters also stay the same objects."""
+    """What layers shared before the block, they share after it. Parameters keep their identity, class and hooks."""
     kinds = [
         [(owner, *item) for owner in module.modules() for item in named(owner, recurse=False, remove_duplicate=False)]
         for named in (nn.Module.named_parameters, nn.Module.named_buffers)
@@ -36,8 +38,12 @@ def _refilled(old: Tensor, new: Tensor) -> Tensor:
     twin = nn.Parameter(new.detach(), new.requires_grad)  # A recurrent layer's weak reference would bar a swap.
     twin.grad = new.grad
     vars(twin).update(vars(old))
+    kind = type(old)
     try:
         torch.utils.swap_tensors(old, twin)
     except RuntimeError:  # An autograd graph or a weak reference still holds `old`.
+        carry_hooks(old, new)
         return new
+    old.__class__ = kind
+    carry_hooks(old, old)
     return old

@@ -32,7 +32,9 @@ class UnreadWeights:
         self._batches.append((weight, reached))
         is_zero = weight == 0
 
-        def mask(parameter: Tensor, gradient: Tensor) -> Tensor:
+        def mask(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None:  # An autograd Function may give a parameter none.
+                return None
             reached.add(parameter)
             if not gradient.is_sparse:
                 return gradient.masked_fill(is_zero, 0)

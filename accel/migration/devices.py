@@ -17,10 +17,11 @@ from accel.migration.patches import OBJECTS, assign, provides, stand_in_class, w
 from accel.migration.report import is_script, is_script_module
 from accel.migration.state import Migration, current
 from accel.migration.tensors import noted_placement
+from accel.notices import notice
 from accel.trainer.module import Module
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_WORDS_BEFORE_FLAGS = 21  # In CPython's PyTypeObject.
+_WORDS_BEFORE_FLAGS = 19  # In CPython's PyTypeObject, after the header that every object has.
 
 
 def install(m: Migration, undo: ExitStack) -> None:
@@ -45,7 +46,10 @@ def _as_cuda(m: Migration, real: Any) -> property:
 
 
 def _compare_by_card(m: Migration, undo: ExitStack) -> None:
-    """Makes a tensor's device equal the one it was sent to, although several spellings may lead to one card."""
+    """Makes a tensor's device equal the one it was sent to, although several spellings may lead to one card.
+
+    Hashes stay, so dicts and sets tell devices apart as they do on CUDA, and keep their keys when the migration ends.
+    """
     plain_eq, plain_ne = torch.device.__eq__, torch.device.__ne__
 
     def equal(self: torch.device, other: Any) -> Any:
@@ -56,21 +60,31 @@ def _compare_by_card(m: Migration, undo: ExitStack) -> None:
         differs = plain_ne(self, other)
         return differs if differs is not True else not m.is_same_card(self, other)
 
-    for name, new, old in (("__eq__", equal, plain_eq), ("__ne__", unequal, plain_ne)):
-        _set_on_device_class(name, new)
-        undo.callback(_set_on_device_class, name, old)
+    if (flags := _device_class_flags()) is not None:
+        for name, new, old in (("__eq__", equal, plain_eq), ("__ne__", unequal, plain_ne)):
+            _set_on_device_class(flags, name, new)
+            undo.callback(_set_on_device_class, flags, name, old)
+    if torch.device("cuda") != torch.device("cuda", 0):
+        notice("This Python cannot change how devices compare, so `cuda` and `cuda:0` differ, as they do on CUDA.")
 
 
-def _set_on_device_class(name: str, method: Callable[..., Any]) -> None:
+def _device_class_flags() -> ctypes.c_ulong | None:
+    """None where types are not laid out as in CPython."""
+    if sys.implementation.name != "cpython":  # Elsewhere an id is no address.
+        return None
+    offset = object.__basicsize__ + _WORDS_BEFORE_FLAGS * ctypes.sizeof(ctypes.c_void_p)
+    flags = ctypes.c_ulong.from_address(id(torch.device) + offset)
+    return flags if flags.value == torch.device.__flags__ else None
+
+
+def _set_on_device_class(flags: ctypes.c_ulong, name: str, method: Callable[..., Any]) -> None:
     """`torch.device` can be neither subclassed nor assigned to, and torch's parser takes no look-alike."""
-    flags = ctypes.c_ulong.from_address(id(torch.device) + _WORDS_BEFORE_FLAGS * ctypes.sizeof(ctypes.c_void_p))
-    if flags.value != torch.device.__flags__:
-        return  # Another layout of types. Devices then compare as on CUDA, where "cuda" is not "cuda:0".
+    immutable = flags.value & _IMMUTABLE
     flags.value &= ~_IMMUTABLE
     try:
         setattr(torch.device, name, method)
     finally:
-        flags.value |= _IMMUTABLE
+        flags.value |= immutable
 
 
 def _place_fsdp(m: Migration, undo: ExitStack, fsdp: ModuleType) -> None:

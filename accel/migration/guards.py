@@ -38,6 +38,8 @@ class Guards:
         for node in nodes:
             if isinstance(node, (ast.If, ast.IfExp)):
                 self._branch(node)
+            elif isinstance(node, ast.FunctionDef):
+                self._early_return(node.body)
             elif isinstance(node, ast.Try):
                 self._catch(node.body, _survived(node))
                 if _survived(node) & {*_IMPORT_ERRORS, "Exception"} and any(map(_is_import, node.body)):
@@ -100,6 +102,14 @@ class Guards:
             self._mark(orelse if truth else body, NEVER_RUNS)
         elif _asks_for_package(node.test):
             self._mark(body, OPTIONAL)
+        elif _misses_package(node.test) and not any(isinstance(part, ast.Raise) for part in body):
+            self._mark(orelse, OPTIONAL)
+
+    def _early_return(self, body: list[ast.stmt]) -> None:
+        """A check that raises is no guard: the program then needs the package."""
+        for at, statement in enumerate(body):
+            if isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return):
+                self._mark(body[at + 1 :] if _misses_package(statement.test) else (), OPTIONAL)
 
     def _catch(self, body: list[ast.stmt], errors: set[str]) -> None:
         for at, statement in enumerate(body):
@@ -138,6 +148,12 @@ def _asks_for_package(test: ast.AST) -> bool:
     if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.IsNot):
         test = test.left
     return bool(_ASKS_FOR_PACKAGE.fullmatch(_last_name(test.func if isinstance(test, ast.Call) else test).strip("_")))
+
+
+def _misses_package(test: ast.AST) -> bool:
+    if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is):
+        return ast.unparse(test.comparators[0]) == "None" and _asks_for_package(test.left)
+    return isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not) and _asks_for_package(test.operand)
 
 
 def _last_name(node: ast.AST) -> str:

@@ -212,6 +212,14 @@ else:
     torch.cuda.clock_rate()  # note
 if torch.version.cuda is not None and args.fast:
     torch.cuda.nccl.version()  # note
+def fused(x):
+    if not is_tensorrt_available():
+        return x
+    import tensorrt  # note
+if importlib.util.find_spec("cudf") is None:
+    cudf = None
+else:
+    import cudf  # note
 """
 UNGUARDED = """\
 import sys, torch
@@ -237,6 +245,10 @@ fast = not torch.cuda.is_available()
 fast = args.fast
 if fast:
     torch.cuda.power_draw()  # blocking
+def needs_it():
+    if not is_cupy_available():
+        raise ImportError("pip install cupy")
+    import cupy  # blocking
 """
 
 

@@ -66,6 +66,27 @@ def test_leaving_restores_everything_even_after_an_error():
     assert not {"apex", "apex.amp", "pynvml"} & set(sys.modules)
 
 
+def test_devices_compare_by_card_and_hash_as_on_cuda():
+    any_card, first = torch.device("cuda"), torch.device("cuda:0")
+    earlier = {any_card: "any", first: "first"}
+    with accel.migrate("cpu"):
+        sent = torch.ones(1).to(any_card).device
+        assert sent == any_card and earlier[sent] == "first"
+        inside = {any_card: "any", sent: "first"}
+    assert inside == earlier and sent != any_card
+    with pytest.raises(TypeError, match="immutable"):
+        torch.device.__eq__ = None
+
+
+def test_another_layout_of_types_is_announced(monkeypatch):
+    said = []
+    monkeypatch.setattr("accel.migration.devices._WORDS_BEFORE_FLAGS", 18)
+    monkeypatch.setattr("accel.migration.devices.notice", said.append)
+    with accel.migrate("cpu"):
+        assert torch.ones(1).cuda().device == torch.device("cuda:0") != torch.device("cuda")
+    assert len(said) == 1 and "cannot change how devices compare" in said[0]
+
+
 def test_importing_patches_nothing():
     code = "import torch, sys; from accel import migrate; print(type(torch.cuda) is type(sys), 'apex' in sys.modules)"
     assert python("-c", f"{code}; print(torch.ones(1).is_cuda)").stdout.split() == ["True", "False", "False"]

@@ -1,6 +1,7 @@
 """Strategies, precisions and optimizers on one simulated device: `python -m tests.simulation.matrix DEVICES [all]`.
 
-By default each strategy meets each precision and each optimizer. With `all` it meets each pair of them too.
+By default each strategy meets each precision and each optimizer, but on one device, where they share most of their
+code, only `single_device` does. With `all` each strategy meets each pair of them.
 """
 
 import itertools
@@ -113,7 +114,8 @@ if __name__ == "__main__":
     devices, every = int(sys.argv[1]), sys.argv[2:] == ["all"]
     outcomes = {}
     for strategy in STRATEGIES:
-        for case in combinations(every or strategy == "single_device"):
+        cases = combinations(every or strategy == "single_device")
+        for case in cases if every or devices > 1 or strategy == "single_device" else cases[:1]:
             print("Trying", strategy, *case, file=sys.stderr)
             outcomes[" ".join([strategy, *case])] = outcome(devices, strategy, *case)
     Path(f"outcomes{os.environ.get('RANK', 0)}.json").write_text(json.dumps(outcomes))

@@ -85,9 +85,24 @@ def test_a_checkpoint_between_unread_weights_resumes_exactly(device):
 
 
 @simulated("cuda")
+def test_an_unread_weight_allows_a_parameter_that_autograd_gives_none(device):
+    class Shift(torch.autograd.Function):
+        forward = staticmethod(lambda context, loss, bias: loss + bias.sum())
+        backward = staticmethod(lambda context, gradient: (gradient, None))
+
+    def training_step(self, batch):
+        loss = self.layer(batch[0]).square().mean()
+        return {"loss": Shift.apply(loss, self.only_for_empty.bias), "weight": batch[1]}
+
+    with patch.object(Counting, "training_step", training_step):
+        assert_close(fit((1, 2, 3))[0], fit((1, 2, 3), accelerator="cpu")[0])
+
+
+@simulated("cuda")
 def test_a_bad_weight_stops_the_run_before_its_step(device):
-    with pytest.raises(MisconfigurationException, match="weight=-2"):
-        fit(counts=(-2, 1, 1))
+    for bad in (-2, math.nan, math.inf):
+        with pytest.raises(MisconfigurationException, match=f"weight={bad}"):
+            fit(counts=(bad, 1, 1))
 
 
 @needs_simulation

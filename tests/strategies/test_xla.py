@@ -55,7 +55,7 @@ def test_on_the_real_runtime(outcomes, name):
 
 @pytest.mark.xla
 def test_it_passes_the_conformance_kit():
-    process = run_on_xla("-m", "accel", "devices", "xla", "--check", "--json")
+    process = run_on_xla("-m", "accel", "devices", "xla", "--check", "--json", "--time-limit", "1500")
     (row,) = json.loads(process.stdout)
     assert row["count"] == 2
     assert not [check for check in row["checks"] if not check["passed"] and "times the" not in check["detail"]]

@@ -160,6 +160,42 @@ def a_ragged_batch_and_one_that_moves_itself_are_split_too(devices):
 
 
 @scenario
+def lookups_in_a_ragged_batch_match_the_cpu(devices):
+    def gradients(inputs, labels):
+        table = torch.linspace(-1, 1, 36).view(6, 6).to(inputs.device).requires_grad_()
+        logits, column = inputs @ table, labels[:, None]
+        rows, zeros = torch.arange(len(labels), device=inputs.device), torch.zeros_like(table)
+        results = [
+            *(nn.functional.embedding(labels, table), table[labels], table.index_select(0, labels)),
+            *(logits[rows, labels], logits.gather(1, column), logits.max(1).values, logits.topk(2).values),
+            *(logits.scatter(1, column, 2.0), logits.clone().scatter_add_(1, column, logits[:, :1])),
+            *(zeros.index_add(0, labels, logits), zeros.index_put((labels,), logits, accumulate=True)),
+        ]
+        return torch.autograd.grad(sum(result.sin().sum() for result in results), table)[0].cpu()
+
+    strategy, batch = trainer(devices).strategy, list(loader(5).dataset.tensors)
+    strategy.setup_environment()
+    torch.testing.assert_close(gradients(*strategy.batch_to_device(batch)), gradients(*batch), rtol=1e-5, atol=1e-4)
+
+
+@scenario
+def parameters_keep_their_class_and_hooks(devices):
+    class Masked(nn.Parameter):
+        pass
+
+    for is_held_by_a_graph in (False, True):
+        layer, run, calls = nn.Linear(2, 1), trainer(devices), []
+        layer.weight = Masked(layer.weight.detach())
+        layer.weight.register_hook(lambda gradient: gradient * 0)
+        layer.bias.register_post_accumulate_grad_hook(calls.append)
+        held = layer(torch.ones(1, 2)) if is_held_by_a_graph else None
+        run.accelerator.move_module(layer, run.strategy.root_device)
+        layer(torch.ones(1, 2).to(run.strategy.root_device)).sum().backward()
+        assert not layer.weight.grad.any() and len(calls) == 1 and calls[0] is layer.bias
+        assert held is not None or type(layer.weight) is Masked
+
+
+@scenario
 def device_weights_with_accumulation_match_the_cpu(devices):
     class Weighing(Net):
         def training_step(self, batch):

@@ -37,6 +37,13 @@ def test_parameters_are_empty_and_then_get_what_the_constructor_wrote():
     assert_same(placed(twin), net)
 
 
+def test_a_hook_on_an_empty_parameter_is_called_once_it_is_placed():
+    layer = empty(lambda: nn.Linear(2, 1))
+    layer.weight.register_hook(lambda gradient: gradient * 3)
+    placed(layer)(torch.ones(2)).backward()
+    assert layer.weight.grad.tolist() == [[3, 3]]
+
+
 def test_the_seed_decides_the_values():
     first, again, other = (placed(seeded(lambda: empty(Net), seed)) for seed in (0, 0, 1))
     assert_same(first, again)
