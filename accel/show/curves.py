@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -73,7 +74,11 @@ def save(path: Path, charts: Mapping[str, Chart], labels: list[str]) -> None:
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
             for label, curve in chart.items():
                 dashes, colour = divmod(labels.index(label), 10)
-                look = {"color": f"C{colour}", "linestyle": ("-", "--", ":", "-.")[dashes % 4], "linewidth": 1.3}
+                look: dict[str, Any] = {
+                    "color": f"C{colour}",
+                    "linestyle": ("-", "--", ":", "-.")[dashes % 4],
+                    "linewidth": 1.3,
+                }
                 (lines[label],) = axes.plot(*zip(*curve, strict=True), marker="." if len(curve) < 30 else "", **look)
         shown = [label for label in labels if label in lines]
         legend = figure.legend([lines[x] for x in shown], ["x"] * len(shown), loc="outside lower center", ncols=columns)
