@@ -236,7 +236,11 @@ def ranks():
 
 def gpu():
     devices = []
-    watcher = callbacks.LambdaCallback(on_train_batch_start=lambda _, __, batch, ___: devices.append(batch.device.type))
+
+    def note(trainer, module, batch, index):  # To a migrated program, the target's tensors are on "cuda".
+        devices.append((trainer.strategy.root_device.type, batch.device.type))
+
+    watcher = callbacks.LambdaCallback(on_train_batch_start=note)
     fitted = [weights(fit(accelerator=name, devices=1, callbacks=watcher)) for name in ("gpu", "cuda")]
     return sorted(set(devices)), fitted, weights(fit())
 

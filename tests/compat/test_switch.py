@@ -71,7 +71,7 @@ def test_workers_and_ranks_are_switched(both):
 @needs_lightning
 def test_a_request_for_a_gpu_trains_on_the_target():
     devices, on_device, on_cpu = results(*SWITCH, "--simulate", "xpu", "--to", "xpu", PROGRAM, "gpu")["gpu"]
-    assert devices == ["simxpu"]
+    assert devices == [("simxpu", "cuda")]
     for weights in on_device:
         toys.assert_same_weights(weights, on_cpu, 1e-6)
 
