@@ -130,7 +130,7 @@ def test_untied_weights_fail_every_precision_and_are_named():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("broken", "detail"), [(KeepsItsGradients, "weights differ"), (HasNoSuchBackend, "pigeon")])
+@pytest.mark.parametrize(("broken", "detail"), [(KeepsItsGradients, "check_replicas"), (HasNoSuchBackend, "pigeon")])
 def test_broken_collectives_fail(broken, detail):
     found = failures(broken)
     assert list(found) == ["collectives"]
