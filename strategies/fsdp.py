@@ -120,6 +120,8 @@ class FSDPStrategy(DDPStrategy):
         return self._vendor.join_ranks()
 
     def init_process_group(self, store: "dist.Store") -> None:
+        # A rank that a notebook started is told its place only after the devices have been assigned.
+        self._vendor.global_rank, self._vendor.local_rank = self.global_rank, self.local_rank
         self._vendor.init_process_group(store)
 
     def setup_environment(self) -> None:
