@@ -161,21 +161,32 @@ def a_ragged_batch_and_one_that_moves_itself_are_split_too(devices):
 
 @scenario
 def lookups_in_a_ragged_batch_match_the_cpu(devices):
-    def gradients(inputs, labels):
+    def results_and_gradient(inputs, labels):
         table = torch.linspace(-1, 1, 36).view(6, 6).to(inputs.device).requires_grad_()
-        logits, column = inputs @ table, labels[:, None]
+        logits, column, positive = inputs @ table, labels[:, None], inputs > 0
         rows, zeros = torch.arange(len(labels), device=inputs.device), torch.zeros_like(table)
+        distinct = rows + labels.clamp(max=0)  # Sharded like the labels.
+        pooled = nn.functional.max_pool2d((inputs[:, :, None] * table)[:, None], 2, return_indices=True)
         results = [
             *(nn.functional.embedding(labels, table), table[labels], table.index_select(0, labels)),
             *(logits[rows, labels], logits.gather(1, column), logits.max(1).values, logits.topk(2).values),
             *(logits.scatter(1, column, 2.0), logits.clone().scatter_add_(1, column, logits[:, :1])),
             *(zeros.index_add(0, labels, logits), zeros.index_put((labels,), logits, accumulate=True)),
+            *(table.take(-labels), table.put(distinct, logits[:, 0]), table.put(labels, logits[:, 0], True)),
+            *(table.index_copy(0, distinct, logits), table.clone().index_copy_(-1, distinct, logits.T)),
+            *(table.index_fill(0, labels, 2), table.clone().index_fill_(1, labels, table[0, 0])),
+            *(logits[positive], logits.masked_select(positive), logits.masked_scatter(positive, logits * 2)),
+            *(logits.cummax(1).values, nn.functional.max_unpool2d(*pooled, 2)),
+            *(table.scatter_reduce(0, column, logits, "amax"), torch.ops.aten._unsafe_index_put(table, [rows], logits)),
+            logits.detach().scatter(1, column, 1.5, reduce="add"),
         ]
-        return torch.autograd.grad(sum(result.sin().sum() for result in results), table)[0].cpu()
+        joined = torch.cat([result.flatten() for result in results])
+        return joined.cpu(), torch.autograd.grad(joined.sin().sum(), table)[0].cpu()
 
     strategy, batch = trainer(devices).strategy, list(loader(5).dataset.tensors)
     strategy.setup_environment()
-    torch.testing.assert_close(gradients(*strategy.batch_to_device(batch)), gradients(*batch), rtol=1e-5, atol=1e-4)
+    on_xla = results_and_gradient(*strategy.batch_to_device(batch))
+    torch.testing.assert_close(on_xla, results_and_gradient(*batch), rtol=1e-5, atol=1e-4)
 
 
 @scenario
