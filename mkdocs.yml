@@ -40,7 +40,6 @@ nav:
       - callbacks.md
       - checkpoints.md
       - loggers.md
-      - show.md
       - tuning.md
       - compiling.md
       - verify.md

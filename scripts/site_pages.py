@@ -1,7 +1,8 @@
-"""MkDocs hooks that add the README, the examples and the reference, so that each stands once in the repository."""
+"""MkDocs hooks that add the README, the examples, the reference and the migration rules, so that each stands once."""
 
 import json
 import re
+import runpy
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,10 @@ from typing import Any
 
 from mkdocs.structure.files import File, Files
 from public_api import PACKAGES, exports, is_ours, is_public, members
+
+from accel.accelerators import registry
+from accel.migration.rules import table
+from accel.migration.target import Target
 
 ROOT = Path(__file__).parents[1]
 OWN_PAGES = ("accel.Trainer", "accel.Module", "accel.DataModule", "accel.Callback", "accel.Engine")
@@ -35,11 +40,25 @@ def on_files(files: Files, config: Any) -> Files:
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     """Links are written for the repository, in which the manual is one folder down."""
+    if page.file.src_uri == "migration-rules.md":
+        markdown += _migration_rules()
     markdown = _SOURCE_LINK.sub(partial(_link_to_reference, "../" * page.file.src_uri.count("/")), markdown)
     markdown = re.sub(r"\]\(((?:\.\./)*)docs/", r"](\1", markdown)
     markdown = re.sub(r"\]\(\.\./(examples/|CONTRIBUTING)", r"](\1", markdown.replace("](../README.md", "](index.md"))
     markdown = markdown.replace("](examples/finetune)", "](examples/finetune/README.md)")
     return markdown.replace("](examples/plugin)", "](examples/plugin/pyproject.toml)")
+
+
+def _migration_rules() -> str:
+    targets = ("hpu", "xpu", "mps", "xla", "cpu")
+    tables = [table(Target(registry.lookup(name)(), name == "cpu")) for name in targets]
+    intels = runpy.run_path(str(ROOT / "tests/migration/gaudi_table.py"))["STATUS"]
+    rows = [["call", "effect on HPU", *map(str.upper, targets)], ["---"] * (2 + len(targets))]
+    for name, rule in sorted(tables[0].items()):
+        call = f"`{name}`" if rule.call in intels else f"`{name}` *"
+        rows.append([call, rule.effect, *(other[name].verdict for other in tables)])
+    head = "\n## All rules\n\nA star marks a rule that Intel's table lacks.\n\n"
+    return head + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def _link_to_reference(root: str, link: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""The table, `accel rules` and the docs page. `python -m tests.migration.test_rules` writes that page."""
+"""The table of rules, and `accel rules`."""
 
 import json
 
@@ -6,45 +6,14 @@ import pytest
 import torch
 
 import accel
-from accel.accelerators import CUDAAccelerator, registry
+from accel.accelerators import CUDAAccelerator
 from accel.cli import main
-from accel.migration.rules import table
-from accel.migration.target import Target
 from tests.migration.gaudi_table import STATUS
-from tests.migration.helpers import ROOT
-
-PAGE = ROOT / "docs" / "migration-rules.md"
-HEAD = """\
-# Migration rules
-
-What happens to each CUDA call under [migration](migration.md). The effects are those on HPU, and the other columns
-give each target's verdict. `accel rules --to NAME` prints another target's effects. A star marks a rule that Intel's
-GPU migration table lacks.
-
-`python -m tests.migration.test_rules` writes this page from the table in `accel/migration/rules.py`.
-
-| call | effect on HPU | HPU | XPU | MPS | XLA | CPU |
-|---|---|---|---|---|---|---|
-"""
-
-
-def page():
-    tables = [table(Target(registry.lookup(name)(), name == "cpu")) for name in ("hpu", "xpu", "mps", "xla", "cpu")]
-    rows = []
-    for name, rule in sorted(tables[0].items()):
-        verdicts = " | ".join(other[name].verdict for other in tables)
-        rows.append(f"| `{name}`{'' if rule.call in STATUS else ' *'} | {rule.effect} | {verdicts} |\n")
-    return HEAD + "".join(rows)
 
 
 def listed(capsys, *words):
     assert main(["rules", *words, "--json"]) == 0
     return {row["call"]: row for row in json.loads(capsys.readouterr().out)}
-
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="XPU's verdicts follow what torch.xpu has")
-def test_the_docs_page_is_current():
-    assert PAGE.read_text(encoding="utf-8") == page(), "Run python -m tests.migration.test_rules"
 
 
 def test_hpu_has_all_162_rules_under_intels_names_and_statuses(capsys):
@@ -95,7 +64,3 @@ def test_the_plain_listing_has_a_line_for_each_rule(capsys):
     lines = [line.split(None, 2) for line in capsys.readouterr().out.splitlines()]
     assert ["torch.cuda.memory.empty_cache", "hpu_mismatch", "Does nothing."] in lines
     assert main(["rules", "--to", "gaudy"]) == 2
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
