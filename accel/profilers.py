@@ -102,6 +102,8 @@ class SimpleProfiler(Profiler):
     """Times each action, less the actions inside it. It waits for the device each time, which slows the run.
 
 
+    Unlike Lightning's, it does not time each hook.
+
     Args:
         dirpath: As for `Profiler`.
         filename: As for `Profiler`.
@@ -173,7 +175,7 @@ class PyTorchProfiler(Profiler):
         row_limit: The most rows in the table of operators.
         sort_by_key: The table's order. By default the total time on the device, or else on the CPU.
         table_kwargs: For torch's `table`.
-        **profiler_kwargs: For `torch.profiler.profile`.
+        **profiler_kwargs: For `torch.profiler.profile`. Lightning's `record_module_names` has no effect.
     """
 
     def __init__(

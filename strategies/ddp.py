@@ -34,12 +34,19 @@ _groups: dict[tuple[Any, ...], "dist.ProcessGroup"] = {}
 class DDPStrategy(Collectives):
     """One process for each device, each with the whole model. Their gradients are summed before each step.
 
+    No gradient is sent until the last batch of an accumulation window, and a `grad` that you keep across `zero_grad` is
+    never overwritten. The names "ddp_notebook", "ddp_find_unused_parameters_true" and
+    "ddp_find_unused_parameters_false" mean "ddp".
+
     Args:
         process_group_backend: The `torch.distributed` backend for gradients. By default the accelerator's.
         timeout: How long a rank may keep the others waiting, as a timedelta or in seconds.
         bucket_cap_mb: The size of one message of gradients, in MiB.
         broadcast_buffers: Give all ranks the buffers of rank 0 after each step.
-        overlap: Send gradients while the backward pass still runs.
+        overlap: Send gradients while the backward pass still runs. They wait if that pass has collectives of its own:
+            `sync_batchnorm`, `sync_grads`, or an autograd Function named like a collective. For such a Function under
+            another name, pass False on NCCL. With any hand-written Function, as in reentrant checkpointing, the host
+            waits for the device once a step.
         reduce_dtype: "bfloat16" or "float16" halves the traffic, and rounds the gradients to that type. Not for FSDP.
         check_replicas: Stop if the ranks' optimizers or weights differ.
         find_unused_parameters: Has no effect: parameters without a gradient always work.

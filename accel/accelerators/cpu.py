@@ -17,7 +17,15 @@ from accel.accelerators.torch_device import check_device_type
 
 
 class CPUAccelerator(Accelerator):
-    """The host's processors. Each "device" is a process."""
+    """The host's processors. Each "device" is a process.
+
+    `auto_device_count` is the usable cores, after affinity and cgroup quotas. A run may ask for up to four processes
+    for each core, or 16 if that is more. Indices only count processes, and do not pin them.
+
+    During a run, glibc is told to keep freed blocks of up to 32 MiB, and up to 1 GiB at the top of the heap, so that a
+    step does not fault its activations in again. They go back before a fork, and when a Trainer's run ends.
+    `ACCEL_KEEP_MEMORY=0` turns that off, as do another allocator and glibc settings of your own.
+    """
 
     registered_name = "cpu"
     priority = 0

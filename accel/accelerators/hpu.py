@@ -17,7 +17,10 @@ _BRIDGE = "habana_frameworks.torch"
 
 
 class HPUAccelerator(TorchAccelerator):
-    """Intel Gaudi cards, through `habana_frameworks`. A process has one card."""
+    """Intel Gaudi cards, through `habana_frameworks`. A process has one card.
+
+    Indices in `devices` choose among `HABANA_VISIBLE_MODULES` where that is set, and are module ids otherwise.
+    """
 
     registered_name = device_type = "hpu"
     priority = 40

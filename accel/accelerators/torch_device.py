@@ -10,7 +10,12 @@ from accel.errors import MisconfigurationException
 
 
 class TorchAccelerator(Accelerator):
-    """Set `device_type`, and override only the facts in which the device differs."""
+    """Set `device_type`, and override only the facts in which the device differs.
+
+    Device counts, memory figures, seeding, autocast and the distributed backend come from `torch.<device_type>`. A
+    backend without generator state trains, with a notice that a resumed run draws other random numbers. An override of
+    `move_module` must call `super()`, since `Module.to` unties weights on a plug-in's device.
+    """
 
     device_type: str
     """The `type` of its `torch.device`, which is also the name of its module in torch."""

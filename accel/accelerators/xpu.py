@@ -13,7 +13,11 @@ from accel.errors import MisconfigurationException
 
 
 class XPUAccelerator(TorchAccelerator):
-    """Intel GPUs, under an XPU build of torch."""
+    """Intel GPUs, under an XPU build of torch.
+
+    It follows torch where Intel GPU guides differ from it: the collectives are `xccl`, autocast and the scaler are
+    `torch.autocast("xpu")` and `torch.amp.GradScaler("xpu")`, and TF32 is `torch.backends.mkldnn.allow_tf32`.
+    """
 
     registered_name = device_type = "xpu"
     priority = 20

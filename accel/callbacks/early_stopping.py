@@ -29,6 +29,9 @@ class EarlyStoppingReason(Enum):
 class EarlyStopping(Callback):
     """Stops training when a metric no longer improves. Its count carries across a resume.
 
+    An epoch that is cut short uses up no patience. Unlike Lightning's, it always says why it stopped, keeps the
+    `patience` that you pass when it resumes, and leaves the sign of `min_delta` as given.
+
     Args:
         monitor: The metric to watch.
         min_delta: Only a gain above this counts.

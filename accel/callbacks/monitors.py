@@ -27,6 +27,8 @@ class LearningRateMonitor(Callback):
 
     A scheduler's or a group's `name` is used if it has one.
 
+    Unlike Lightning's, its `lrs` holds only the last 10,000 rates for each name.
+
     Args:
         logging_interval: "step" for each logging step, or "epoch". By default as often as the group's scheduler steps.
         log_momentum: Also log the momentum, or Adam's first beta.

@@ -45,6 +45,8 @@ class ThroughputMonitor(Callback):
     `flops_per_batch` also gets `flops_per_sec`. Validation is left out of the training time. It waits for the device
     only when it logs, and before a validation.
 
+    Unlike Lightning's, it has rates from the first row, logs an evaluation once, and has no table of peak FLOPs.
+
     Args:
         batch_size_fn: Counts a batch's samples.
         length_fn: Counts a batch's items, such as tokens.

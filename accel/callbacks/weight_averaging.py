@@ -97,6 +97,13 @@ class _Average:
 class WeightAveraging(Callback):
     """Averages the weights during `fit`. Validation and checkpoints get the average, and so does the module at the end.
 
+    The average is one more copy of the weights, and validation needs a second. Under FSDP each rank averages its own
+    shards. A full checkpoint has the trained weights too, and resumes exactly.
+
+    Unlike in Lightning, the trained weights stand in until the first update, `save_weights_only` and `test` with a
+    `ckpt_path` get the average, frozen weights and constant buffers do not drift, and 16-bit weights are averaged in
+    float32.
+
     Args:
         device: Where the average is kept, and during validation the trained weights. "cpu" keeps both off the
             accelerator. By default beside the weights.

@@ -25,6 +25,22 @@ def replace_lightning() -> None:
     """Make accel's classes stand in for the installed Lightning's, in this process and those that it starts.
 
     Call it before importing anything that is built on Lightning. It lasts for the life of the process.
+
+    Each class that accel has under the same name becomes accel's, as do `seed_everything` and `grad_norm`. Types,
+    enums, helpers, `LightningCLI` and the `CheckpointIO` classes stay Lightning's; compare `trainer.state` with its
+    enums by `==`. Its other callbacks and loggers run on accel's base classes, and its two finders use the Tuner, only
+    just before `fit`. A subclass that uses a member which only Lightning's class has, such as `init_train_tqdm`, stays
+    a subclass of that one. Other strategies, accelerators, profilers and precision plug-ins are refused.
+
+    Since libraries rely on them, these then follow Lightning:
+
+    - Objects are pickled into checkpoints, which need `weights_only=False` or `torch.serialization.safe_globals`.
+      Darts' list of safe classes gains accel's callbacks.
+    - `weights_only=None` means False before Lightning 2.6, or with `TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1`.
+    - A loader is read no further than its length.
+
+    Child processes are switched through `ACCEL_REPLACE_LIGHTNING` and a `sitecustomize` on `PYTHONPATH`, which also
+    runs your own. Workers that were already running, or that start on other machines, must call this themselves.
     """
     if is_on():
         return

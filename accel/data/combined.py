@@ -22,6 +22,9 @@ class CombinedLoader:
 
     A loop of your own gets `(batch, batch_idx, dataloader_idx)`.
 
+    It resumes and is dealt to ranks as its loaders are. A training step counts by the batch of the loader that sets the
+    length.
+
     Args:
         iterables: Loaders in dicts, lists and tuples.
         mode: What happens when a loader runs out. "min_size" ends the epoch, "max_size_cycle" starts that loader over,

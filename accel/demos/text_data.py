@@ -25,6 +25,9 @@ class TextData(DataModule):
     """The first 90% of a text trains, the next 5% validate and the last 5% test.
 
     An epoch is `windows_per_epoch` windows from random places, so a run takes the same time on any text.
+
+    The vocabulary is the commonest characters, up to `vocab_size`. A file needs 20 * (`context` + 1) characters and may
+    have 100 MB. Control codes and spaces at the ends of lines are dropped.
     """
 
     def __init__(

@@ -251,6 +251,13 @@ class Engine:
     ) -> Any:
         """Return the prepared loader, or a list of several. All ranks must iterate one together.
 
+        A prepared loader that was saved inside its loop, or after a `break`, goes on with its next batch. Once a loop
+        has left one epoch early and begun the next, as with `islice`, a `break` counts as the epoch's end.
+        `next(iter(loader))` without a step uses up no epoch.
+
+        If a whole epoch is one round that leaves a rank without a batch, that rank gets a padding batch when gradients
+        are enabled and a model is in train mode. A rank that gets none still answers the others' collectives.
+
         Args:
             *dataloaders: Any loaders that a Trainer takes.
             use_distributed_sampler: Deal the batches to the ranks. With False, each rank reads its loader as it is.
@@ -293,7 +300,9 @@ class Engine:
             tensor: This rank's mean loss.
             *args: For `Tensor.backward`.
             weight: What the loss counts for among the ranks. By default the size of the batch that a prepared loader
-                gave last, and 1 outside a loader's loop.
+                gave last, and 1 outside a loader's loop. When an inner loop ends, the outer loop's batch counts again.
+                A loop that holds several batches, as with `zip`, is warned where their weights differ. A device tensor
+                costs one wait.
             model: Has no effect.
             **kwargs: For `Tensor.backward`.
         """

@@ -28,6 +28,21 @@ END_PATIENCE = 10.0
 class MLFlowLogger(Logger):
     """Logs to one MLflow run. A server is written to from the background.
 
+    Characters other than letters, digits and `_-. /` in a name become `_`, with a suffix if that name is taken. A run
+    ends as `FINISHED`, `FAILED`, or after a signal `KILLED`. What is logged before `fit` has read its checkpoint goes
+    to a run of its own, so log it in `on_fit_start`. For a folder store, it sets `MLFLOW_ALLOW_FILE_STORE` if you have
+    not.
+
+    A refusal, such as wrong credentials, is an error at the start and later a warning. While the server is down:
+
+    - Training begins at once, or after 5 seconds if the server hangs.
+    - Up to 200,000 values wait in memory, and in each checkpoint. Beyond that, rows are thinned out, with a warning.
+    - Up to four checkpoints wait for their upload, as hard links. Further ones that are deleted meanwhile are left out.
+    - At a signal, the checkpoint is saved first. The logger then waits at most 10 seconds, and for no upload, and the
+      run stays `RUNNING`.
+    - At the end, it gives up after 10 seconds without progress, and 10 more for `log_model`. Unsent rows go to a CSV
+      log in `mlruns-unsent/`, beside `save_dir`, and sending goes on while the process lives.
+
     Args:
         experiment_name: The experiment, which is made if it does not exist.
         run_name: The name of a new run.

@@ -38,6 +38,10 @@ def check(
     `forward` in evaluation mode, and is judged in its own dtypes or in those of `quantize`: "8x8", "16x8" or "8x4".
 
     The model's weights, buffers, gradients and modes, the inputs and the random generators are left as they were.
+
+    A `forward` takes a tensor, a tuple of arguments or a dict of keywords. That of an accel Module also takes a batch:
+    of a tuple it gets the leading parts, without the last unless it requires it, and of a dict the keys that it names.
+    The check holds one copy of the weights in CPU memory.
     """
     watcher = Watcher(target, "cpu", quantize, model)
     changes: list[Change] = []

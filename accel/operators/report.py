@@ -31,7 +31,7 @@ class Finding:
     op: str
     """The operator's short name, such as "sum"."""
     dtype: str
-    """The dtype's name, such as "float32"."""
+    """The dtype's name, such as "fp32"."""
     verdict: str
     """"supported", "dtype" (listed, but not for this dtype) or "unlisted"."""
     module: str

@@ -23,7 +23,12 @@ from accel.testing.results import Check, Result, Skipped, require, run_check
 
 
 def check_accelerator(accelerator: Accelerator | type[Accelerator] | str) -> None:
-    """Train on `accelerator` (an instance, a class or a name), and raise AssertionError listing what it got wrong."""
+    """Train on `accelerator` (an instance, a class or a name), and raise AssertionError listing what it got wrong.
+
+    The collectives are checked in new processes, so define the class at the top level of an importable module;
+    otherwise, or without a distributed strategy, that check is skipped. With one device it shows only that the backend
+    starts. On hardware that serves one process at a time, call this before anything else uses the device.
+    """
     results = run_checks(accelerator)
     for result in results:
         if result.skipped:

@@ -24,6 +24,10 @@ def verify(
 ) -> Report:
     """Try on a short run whether a program is repeatable, resumes exactly, and can be split.
 
+    The check on two ranks is skipped, since only `accel verify` can start them. On Linux each run is a fork of the
+    caller. Elsewhere, or once the caller has used a device, the runs share its process, which hides lost class
+    attributes and globals.
+
     Args:
         model: A function that builds the module afresh.
         data: A function that builds a DataModule or a training loader, unless the module has its own data.

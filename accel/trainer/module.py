@@ -67,6 +67,10 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
         The dict's "weight", such as a number of tokens, is what the loss counts for among the batches and ranks of an
         optimizer step. By default that is the number of samples that the DataLoader batched, or else 1.
+
+        Weights that are device tensors are read together, with one wait for each optimizer step. They cost one for each
+        batch with float16, LBFGS, a hook around backward, or gradients that cross ranks, and in the first batch of a
+        run on several ranks.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define `training_step`.")
 
@@ -280,6 +284,10 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
 
         With `sync_grads`, gradients flow back to each rank. `group` must be None, or the group of all ranks.
+
+        Where a ragged last round gives unequal shapes, all ranks raise a `RankMismatchError`: use `all_cat`, or
+        `drop_last=True`. Where the shapes agree, a padding batch has its row too, with a warning. With `sync_grads`,
+        every rank's loss must depend on the result, also at weight zero.
         """
         gather = self.trainer.strategy.all_gather
         return over_tensors(data, self.device, lambda tensor: gather(tensor, group, sync_grads))
@@ -450,13 +458,17 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
     ) -> M:
         """Build the module from its saved hyperparameters, and load its weights.
 
+        Lightning's positional order is recognised too: by a file name in third place, by five arguments, or with
+        Lightning replaced, by None in third place.
+
         Args:
             checkpoint_path: A path, a URL or an open file.
             map_location: The device for the module. By default the CPU.
             strict: Whether the keys must match exactly. By default `strict_loading`.
             weights_only: False lets the file run code as it loads, so pass it only for a file that you trust.
             hparams_file: A YAML or CSV file that replaces the saved hyperparameters.
-            **kwargs: Constructor arguments in place of the saved ones, and `storage_options` for a URL.
+            **kwargs: Constructor arguments in place of the saved ones, and `storage_options` for a URL. A constructor's
+                `*args` goes by its name, as in `args=[...]`. A constructor that takes `storage_options` gets them too.
         """
         return load_module(cls, checkpoint_path, map_location, strict, weights_only, hparams_file, kwargs)
 

@@ -42,6 +42,9 @@ class Trainer(TrainerProperties):
     `fit`, `validate`, `test` and `predict` each take loaders or a DataModule, or find `train_dataloader` and its
     siblings on the module. The module is back on the CPU when a run ends, unless it is sharded.
 
+    After a run on one process, a Trainer can be pickled or copied. The copy has the module, counters, callbacks and
+    metrics, but no loaders and no place in the data.
+
     Args:
         accelerator: "auto", "cpu", "cuda", "mps", "xla", "hpu", "xpu", "gpu", "tpu", a registered name or an instance.
         strategy: "auto", "single_device", "ddp", "fsdp", "model_parallel", another registered name or an instance.
@@ -91,13 +94,16 @@ class Trainer(TrainerProperties):
         detect_anomaly: Train with autograd's anomaly detection.
         barebones: For timing: no logs, `self.log`, checkpoints, bar, summary or sanity check. Asking for one of them
             too is an error.
-        plugins: A `CheckpointIO`: an object with `save_checkpoint`, `load_checkpoint` and `remove_checkpoint`.
+        plugins: A `CheckpointIO`: an object with `save_checkpoint`, `load_checkpoint` and `remove_checkpoint`. Atomic
+            writes and checks for damage are then its job, and "last" is the newest `.ckpt` file. Lightning's
+            `AsyncCheckpointIO` turns on `background` for every `ModelCheckpoint`.
         sync_batchnorm: Batch norms take their statistics over all ranks.
         reload_dataloaders_every_n_epochs: Ask for the training and validation loaders again this often; 0 for never.
         default_root_dir: The folder or URL for logs and checkpoints. By default the working folder.
         compile: True compiles the forward passes, and "step" the whole training step.
         fused_optimizers: Run Adam and AdamW fused, and use a vendor's own optimizers, where that is safe.
-        migrate: Run CUDA code on the chosen accelerator during each run, as `accel.migrate` does.
+        migrate: Run CUDA code on the chosen accelerator during each run, as `accel.migrate` does. Earlier code, such as
+            a `.cuda()` in `__init__`, is not covered.
         storage_options: fsspec's options for the run's URLs.
         **lacking: Arguments that only Lightning has. One that asks for something is refused, with the way out.
 
@@ -381,11 +387,15 @@ class Trainer(TrainerProperties):
     ) -> None:
         """Write a checkpoint atomically. Call it on every rank.
 
+        Called from `on_train_batch_end`, it waits for that batch's other hooks, unless the calling hook has changed the
+        weights, as by swapping in an average.
+
         Args:
             filepath: A path or a URL.
             weights_only: Leave out what only resuming needs, such as the optimizers' state.
             storage_options: fsspec's options for the URL, or those of a `CheckpointIO` plug-in.
-            trainable_only: Leave out the frozen weights.
+            trainable_only: Leave out the frozen weights. Without a `ModelCheckpoint` that has this option, it cannot
+                know which of them have changed, and leaves out all.
         """
         apply_storage_options(self, filepath)
         if self.strategy.checkpoint_io is None:  # A plug-in has its own use for the options.

@@ -19,7 +19,12 @@ from accel.tuner.trials import Trials
 
 
 class Tuner:
-    """Tries out the program of a `trainer`. It, the model, the generators and the logs stay as they were."""
+    """Tries out the program of a `trainer`. It, the model, the generators and the logs stay as they were.
+
+    Trials run without callbacks or loggers. Undoing them, also after an error, takes a copy of the model in host
+    memory. A DataModule keeps what its `setup` made, and so does any object that the model only refers to. A result is
+    set wherever the model, the DataModule or their `hparams` have the attribute.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -41,6 +46,9 @@ class Tuner:
         attr_name: str = "",
     ) -> LRFinder | None:
         """Train briefly while the learning rate rises, to see where the loss falls fastest. Call it on every rank.
+
+        All parameter groups get the rate. A step's loss is the mean over all its samples, so the curve is the same for
+        any ranks and accumulation. The result's `plot(suggest=True)` draws it, with `matplotlib`.
 
         Args:
             model: A module with one optimizer.
@@ -117,14 +125,14 @@ class Tuner:
             val_dataloaders: As in `Trainer.fit`.
             dataloaders: Like `train_dataloaders`, for the other methods.
             datamodule: As in `Trainer.fit`.
-            method: The run to try: "fit", "validate", "test" or "predict".
+            method: The run to try: "fit", "validate", "test" or "predict". A trial of "fit" also validates.
             mode: "power" doubles the size until it fails, and "binsearch" then goes on by bisection.
             steps_per_trial: The steps that a size must get through.
-            init_val: The first size.
+            init_val: The first size. If it does not fit, it is halved.
             max_trials: Stop after this many sizes that fit.
             batch_arg_name: The attribute or hyperparameter that holds the size.
-            margin: The share that "binsearch" takes off its result.
-            max_val: The largest size to try.
+            margin: The share that "binsearch" takes off its result. None is taken off a divisor of `global_batch_size`.
+            max_val: The largest size to try. The dataset's length is a limit too.
 
         Returns:
             The size, or None under `fast_dev_run`.

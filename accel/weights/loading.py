@@ -69,9 +69,17 @@ def load(
     A rank keeps only its shard of a sharded tensor. Under a sharding strategy, a tensor on the meta device is read when
     the module is placed.
 
+    It may come before or after your own sharding. Tensors are converted to the module's dtype, and tied weights need
+    only one of their names. Missing, extra and misshapen keys raise a `CheckpointError` before any weight is loaded.
+
+    A transformers model's keys are matched as by `from_pretrained` of transformers 5, also in a module around one such
+    model. A peft model takes its base model's files and its adapter's. Quantized weights and `pytorch_model.bin` are
+    not read.
+
     Args:
         module: The module to fill.
-        source: A file or a folder of them, also at a URL, or a model on the Hugging Face Hub.
+        source: A file or a folder of them, also at a URL, or a model on the Hugging Face Hub. A local path comes before
+            a Hub name.
         strict: False allows missing and extra keys.
         revision: A commit or tag on the Hub.
         storage_options: fsspec's options for the URL.

@@ -38,10 +38,15 @@ def save(
 ) -> list[str]:
     """Write a module's weights as safetensors, and return the files' names. All ranks call it.
 
+    A module that has all its weights in one transformers or peft model is saved as that model, for `from_pretrained`.
+    Tensors keep the names that they have in the model, so fused experts stay fused. The tokenizer and a model's custom
+    code are yours to save. If another program's weights or config are in the way, the save is refused.
+
     Args:
         module: A transformers model gets its config too, and a peft model its adapter's files.
         folder: A folder or a URL. No file in it is replaced but those of an earlier save.
-        trainable_only: Leave out the frozen weights.
+        trainable_only: Leave out the frozen weights. What is left is for `load`, or of a peft model, the adapter for
+            `PeftModel.from_pretrained`.
         max_shard_size: About the most bytes in one file.
         storage_options: fsspec's options for the URL.
     """
