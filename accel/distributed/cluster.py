@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 
 from accel.errors import MisconfigurationException
 
@@ -45,7 +47,8 @@ class Cluster:
         return {
             "ACCEL_LAUNCHER": self.launcher,
             "RANK": str(self.rank),
-            "LOCAL_RANK": str(self.local_rank),
+            # torchrun's own stays: with --virtual-local-rank it is the index of the one card that the process sees.
+            **({} if self.launcher == "torchrun" else {"LOCAL_RANK": str(self.local_rank)}),
             "GROUP_RANK": str(self.node_rank),
             "WORLD_SIZE": str(self.world_size),
             "LOCAL_WORLD_SIZE": str(self.local_world_size),
@@ -134,11 +137,16 @@ def job_name(cluster: Cluster, environ: Mapping[str, str] = os.environ) -> str:
     # Open MPI 4 numbers its jobs in 16 bits, but also draws a key for each.
     if name := environ.get("PMIX_NAMESPACE", "") + environ.get("OMPI_MCA_orte_precondition_transports", ""):
         return f"{zlib.crc32(name.encode()):x}"
-    if sys.platform == "linux" and cluster.world_size == cluster.local_world_size:
-        # MPICH names no job, but one process on each node holds the other end of every rank's socket.
+    if sys.platform == "linux":
+        # MPICH names no job, but one proxy on each node holds the other end of every rank's socket, and each proxy's
+        # command says where the job's mpiexec listens.
         kind = socket.AF_UNIX, socket.SOCK_STREAM
         with suppress(KeyError, ValueError, OSError), socket.fromfd(int(environ["PMI_FD"]), *kind) as link:
-            return str(struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+            proxy = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+            if cluster.world_size == cluster.local_world_size:
+                return str(proxy)
+            words = Path(f"/proc/{proxy}/cmdline").read_text().split("\0")
+            return dict(pairwise(words))["--control-port"]
     return ""
 
 
@@ -158,7 +166,10 @@ def _from_torch_variables(environ: Mapping[str, str]) -> Cluster | None:
         return outer
     local_size = _number(environ, "LOCAL_WORLD_SIZE", world if "LOCAL_RANK" in environ else 1)
     node = _number(environ, "NODE_RANK" if launcher == "ray" else "GROUP_RANK", rank // max(local_size, 1))
-    return Cluster(launcher, rank, _number(environ, "LOCAL_RANK", 0), node, world, local_size)
+    local_rank = _number(environ, "LOCAL_RANK", 0)
+    if launcher == "torchrun" and not local_rank and 0 < rank - node * local_size < local_size:
+        local_rank = rank - node * local_size  # With --virtual-local-rank, LOCAL_RANK is 0 for all.
+    return Cluster(launcher, rank, local_rank, node, world, local_size)
 
 
 def _behind_wrapper(environ: Mapping[str, str], rank: int, world: int) -> Cluster | None:

@@ -174,3 +174,8 @@ def test_a_task_takes_one_of_the_cards_that_it_sees(monkeypatch, environ, visibl
     with nullcontext() if indices else pytest.raises(MisconfigurationException, match="devices=3"):
         plan, _ = make_plan(Cards(), num_nodes="auto")
         assert plan.devices == tuple(f"cuda:{index}" for index in indices)
+
+
+def test_torchruns_virtual_local_rank_is_seen_through_and_left_to_the_program():
+    cluster = detect_cluster(TORCHRUN | variables("LOCAL_RANK=0"))
+    assert cluster == Cluster("torchrun", 5, 1, 2, 6, 2) and "LOCAL_RANK" not in cluster.variables()
