@@ -1,8 +1,11 @@
 """Logs to Weights & Biases."""
 
+import atexit
 import json
 import os
 import shlex
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,7 +18,7 @@ from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, Silent, agreed, is_rank_zero, plain, prefixed, require, unlogged
 from accel.loggers.sender import Sender, summary
 from accel.loggers.uploads import Uploads
-from accel.notices import warn
+from accel.notices import notice, warn
 
 _STEP = "trainer/global_step"
 # W&B's own process sends, retries and catches up. It waits for the server only when a run opens and when it closes.
@@ -69,7 +72,7 @@ class WandbLogger(Logger):
         kwargs = {key: value for key, value in kwargs.items() if value is not None}  # A saved config lists them all.
         self._options = {"name": name, **({"mode": "offline"} if offline else {}), **kwargs}
         self._run = experiment
-        self._is_cut_off = False
+        self._is_cut_off = self._has_failed = False
         self._prefix = prefix
         self._checkpoint_name = checkpoint_name
         self._file_policy = add_file_policy
@@ -124,9 +127,30 @@ class WandbLogger(Logger):
                 raise
             cause = summary(error)
         run = wandb.init(**{**options, "mode": "offline"})
-        command = f"wandb sync {shlex.quote(os.path.dirname(run.dir))}"
-        warn(f"W&B could not open the run ({cause}). Training goes on with an offline run, which `{command}` sends.")
+        folder = os.path.dirname(run.dir)
+        warn(
+            f"W&B could not open the run ({cause}). Training goes on with an offline run, which is sent when this "
+            f"process ends, or by `wandb sync {shlex.quote(folder)}`."
+        )
+        server = {"WANDB_BASE_URL": run.settings.base_url, "WANDB_API_KEY": run.settings.api_key}
+        atexit.register(self._catch_up, run, folder, {name: value for name, value in server.items() if value})
         return run
+
+    def _catch_up(self, run: Any, folder: str, server: dict[str, str]) -> None:
+        """W&B cannot take an open run online, so this waits until nothing more can be logged to it."""
+        if not os.path.isdir(folder):
+            return
+        variables = {name: value for name, value in os.environ.items() if name not in ("WANDB_SERVICE", "WANDB_MODE")}
+        seconds = float(os.environ.get("WANDB_FINISH_TIMEOUT") or 0) or self._close_seconds
+        command = [sys.executable, "-m", "wandb", "sync", folder]
+        quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        with suppress(OSError, subprocess.TimeoutExpired):
+            run.finish(exit_code=int(self._has_failed))
+            subprocess.run(command, env=variables | server, timeout=seconds, **quiet)
+        if any(Path(folder).glob("*.synced")):
+            notice("W&B works again, and has the run.")
+        else:
+            notice(f"W&B still lacks the run. Send it with `wandb sync {shlex.quote(folder)}`.")
 
     @contextmanager
     def _reaching(self) -> Iterator[Any]:
@@ -201,7 +225,7 @@ class WandbLogger(Logger):
 
     def finalize(self, status: str) -> None:
         """The run stays open, for `test` after `fit`. W&B closes it when the process ends."""
-        self._steps_before_resume = {}
+        self._steps_before_resume, self._has_failed = {}, status == "failed"
         if status == "success":
             deadline = time.monotonic() + _UPLOAD_SECONDS
             self._uploads.finish(lambda: time.monotonic() < deadline)

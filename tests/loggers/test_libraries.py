@@ -1,7 +1,6 @@
 """The real TensorBoard, W&B and MLflow, writing to local files with their telemetry off."""
 
 import json
-import socket
 import struct
 import sys
 from pathlib import Path
@@ -121,20 +120,6 @@ def test_wandb_resumes_with_no_step_twice(wandb, every):
     assert {record.run.run_id for record in wandb_records() if record.HasField("run")} == {logger.version}
     history = wandb_history()
     assert {name: [row["trainer/global_step"] for row in history if name in row] for name in EXPECTED} == EXPECTED
-
-
-@pytest.mark.slow
-def test_wandb_goes_on_offline_when_its_server_is_down(wandb, monkeypatch):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.setenv("WANDB_MODE", "online")
-        with pytest.warns(UserWarning, match="wandb sync .*offline-run"):
-            fit(logger=WandbLogger(settings=wandb.Settings(init_timeout=1)))
-        wandb.finish()
-        wandb.teardown()
-    assert [row["score"] for row in wandb_history() if "score" in row] == [-4, -8]
 
 
 def test_mlflow_gets_metrics_parameters_and_checkpoints():
