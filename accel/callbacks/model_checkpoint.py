@@ -57,7 +57,7 @@ class ModelCheckpoint(Checkpoint):
             unless validation has a cadence of its own: then the second, or without a `monitor` both.
         enable_version_counter: False overwrites a file of the same name instead of adding `-v1`.
         trainable_only: Leave out the frozen weights.
-        background: Write the file while training goes on. A sharded checkpoint cannot.
+        background: Write the file while training goes on.
         storage_options: fsspec's options for a `dirpath` that is a URL.
 
     Attributes:
@@ -201,14 +201,16 @@ class ModelCheckpoint(Checkpoint):
                 folder = storage.any_path(logger.save_dir or folder) / str(logger.name) / version
             self.dirpath = trainer.strategy.broadcast(storage.absolute(folder / "checkpoints"))
         is_asked = self.background or trainer.run_state.saves_in_background
-        if stage == "fit" and is_asked and not self._is_in_background(trainer):
+        if stage == "fit" and is_asked and (method := self._own_saving(trainer)):
             warn(
-                "ModelCheckpoint: all ranks write a sharded checkpoint together, so it is not saved in the background."
+                f"ModelCheckpoint does not save in the background, because {method} is overridden and may need the "
+                "file at once. For work on a finished file, use a logger's `after_save_checkpoint`."
             )
 
     def on_train_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         self._first_step = self._seen_step = trainer.global_step
-        self._needs_memory = self._is_in_background(trainer) and trainer.is_global_zero and not trainer.fast_dev_run
+        writes_all = trainer.is_global_zero and trainer.strategy.state_dict_type != "sharded"
+        self._needs_memory = self._is_in_background(trainer) and writes_all and not trainer.fast_dev_run
         if self._handled_step > trainer.global_step:  # This callback has served another Trainer.
             self._handled_step = 0
         if self._alarm:
@@ -300,7 +302,15 @@ class ModelCheckpoint(Checkpoint):
 
     def _is_in_background(self, trainer: "Trainer") -> bool:
         is_asked = self.background or trainer.run_state.saves_in_background
-        return is_asked and trainer.strategy.state_dict_type != "sharded"
+        return is_asked and not self._own_saving(trainer)
+
+    def _own_saving(self, trainer: "Trainer") -> str | None:
+        """The name of a user's method that runs around a write or a removal, if there is one."""
+        methods = [(self, "_save_checkpoint"), (self, "_remove_checkpoint")]
+        for owner, name in (*methods, (trainer, "save_checkpoint"), (trainer.strategy, "save_checkpoint")):
+            if not str(getattr(getattr(owner, name), "__module__", "")).startswith("accel."):
+                return f"{type(owner).__name__}.{name}"
+        return None
 
     def _tensor_sizes(self, trainer: "Trainer", module: "Module") -> list[int]:
         """About what one save will hold, in bytes."""

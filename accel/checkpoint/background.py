@@ -2,11 +2,12 @@
 
 import copy
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,6 +19,11 @@ from accel.notices import warn
 _collecting: ContextVar["Writer | None"] = ContextVar("collecting", default=None)
 
 
+def collector() -> "Writer | None":
+    """The Writer that takes what is saved now, if there is one."""
+    return _collecting.get()
+
+
 def submit(write: Callable[[dict[str, Any]], None], contents: dict[str, Any]) -> None:
     """Writes now, or within `Writer.collecting`, writes a copy later."""
     if (writer := _collecting.get()) is None:
@@ -26,11 +32,16 @@ def submit(write: Callable[[dict[str, Any]], None], contents: dict[str, Any]) ->
         writer.later(partial(write, writer.snapshot(contents)))
 
 
+class _Exchange(NamedTuple):
+    call: Callable[[], Any]
+
+
 class Writer:
     """Does one save's work at a time, in order, and stops at a failure. Every rank has one and makes the same calls."""
 
     def __init__(self) -> None:
-        self._jobs: list[Callable[[], Any]] = []
+        self._jobs: list[Callable[[], Any] | _Exchange] = []
+        self._started: deque[Callable[[], Any] | _Exchange] = deque()
         self._listeners: list[Callable[[bool], None]] = []
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
@@ -69,6 +80,13 @@ class Writer:
         else:
             job()
 
+    def between(self, exchange: Callable[[], Any]) -> None:
+        """Talk to the other ranks once all have done their work so far. `check` does it, in the training thread."""
+        if self.is_collecting:
+            self._jobs.append(_Exchange(exchange))
+        else:
+            exchange()
+
     def afterwards(self, listener: Callable[[bool], None]) -> None:
         """It is told, in the training thread, whether the work so far succeeded."""
         if self.is_collecting:
@@ -81,26 +99,33 @@ class Writer:
         """Raises on all ranks if a write has failed. The ranks exchange a message only while one is under way."""
         if wait and not self.is_collecting:
             self._start()
-        if self._thread is None:
-            return
-        if wait:
-            self._thread.join()
-        is_running, is_writer = self._thread.is_alive(), communicator.topology.rank == 0
-        news = (is_running, is_writer and self._error is not None, is_writer * self._reached)
-        running, failed, reached = communicator.sum("a background save", *news)
-        if running:
-            return
-        error = self._settle(int(reached))
-        if failed:
-            problem = communicator.broadcast("a background save's failure", _explained(error))
-            raise on_all_ranks(CheckpointError(problem)) from error
+        while self._thread is not None:
+            if wait:
+                self._thread.join()
+            is_running, is_first = self._thread.is_alive(), communicator.topology.rank == 0
+            news = (is_running, self._error is not None, is_first * self._reached)
+            running, failed, reached = communicator.sum("a background save", *news)
+            if running:
+                return
+            if not failed and self._started and isinstance(exchange := self._started[0], _Exchange):
+                exchange.call()
+                self._started.popleft()
+                self._go_on()
+                continue
+            error = self._settle(int(reached))
+            if failed:
+                problems = communicator.gather("a background save's failure", error and _explained(error))
+                raise on_all_ranks(CheckpointError(next(filter(None, problems)))) from error
 
     def close(self) -> None:
         """Waits for this rank's own work, since after an error the others may not answer, and frees the copies."""
         if self._thread is not None:
             self._thread.join()
+            is_cut_short = bool(self._started)
             if error := self._settle(self._reached):
                 warn(_explained(error))
+            elif is_cut_short:
+                warn("The run ended before all ranks had written a sharded checkpoint. Earlier ones are untouched.")
         if self._reserving is not None:
             self._reserving.join()
         self._spare, self._used, self._reserving = {}, [], None
@@ -145,13 +170,17 @@ class Writer:
 
     def _start(self) -> None:
         if self._jobs:
-            jobs, self._jobs = self._jobs, []
-            self._thread = threading.Thread(target=self._run, args=(jobs,), name="accel-checkpoint")
-            self._thread.start()
+            self._started, self._jobs = deque(self._jobs), []
+            self._go_on()
 
-    def _run(self, jobs: list[Callable[[], Any]]) -> None:
+    def _go_on(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="accel-checkpoint")
+        self._thread.start()
+
+    def _run(self) -> None:
         try:
-            for job in jobs:
+            while self._started and not isinstance(job := self._started[0], _Exchange):
+                self._started.popleft()
                 job()
         except Exception as error:  # A plug-in can raise anything.
             self._error = error
@@ -162,6 +191,7 @@ class Writer:
     def _settle(self, reached: int) -> Exception | None:
         listeners, error = self._listeners, self._error
         self._listeners, self._error, self._thread, self._reached = [], None, None, 0
+        self._started.clear()
         if self._used:
             self._spare = {}
         while self._used:
@@ -179,6 +209,6 @@ def _is_dense(value: Any) -> bool:
     return bool(value.numel()) and not (value.is_quantized or value.is_conj() or value.is_neg())
 
 
-def _explained(error: Exception | None) -> str:
+def _explained(error: Exception) -> str:
     cause = error if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
     return f"A save in the background failed. {cause}"

@@ -58,10 +58,11 @@ def as_stored(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Location) -> None:
     """Writes all of `checkpoint` or nothing. A file that was at `path` stays whole until the new one is."""
-    background.submit(partial(_write_stored, path=any_path(path)), as_stored(checkpoint))
+    background.submit(partial(write_stored, path=any_path(path)), as_stored(checkpoint))
 
 
-def _write_stored(plain: dict[str, Any], path: AnyPath) -> None:
+def write_stored(plain: dict[str, Any], path: AnyPath) -> None:
+    """Writes what `as_stored` gave, at once."""
     plain = stamped(plain, path)
     try:
         if isinstance(path, Path):
@@ -179,7 +180,12 @@ def link_checkpoint(target: str, link: str) -> bool:
 
 
 def link_or_copy(target: str, link: str) -> None:
-    if not link_checkpoint(target, link):
+    if link_checkpoint(target, link):
+        return
+    if os.path.isdir(target):
+        folders.check_destination(Path(link))
+        folders.move_into_place(shutil.copytree(target, temporary_beside(Path(link))), Path(link))
+    else:
         with open(target, "rb") as source, storage.writing(Path(link)) as copy:
             shutil.copyfileobj(source, copy)
 

@@ -8,16 +8,17 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from accel.checkpoint import folders
+from accel.checkpoint import background, folders
 from accel.checkpoint.archive import safely_loadable
 from accel.checkpoint.atomic import remove_abandoned, temporary_beside
-from accel.checkpoint.files import write_checkpoint
+from accel.checkpoint.files import as_stored, write_stored
 from accel.checkpoint.remote import Remote, StorageError
 from accel.checkpoint.storage import AnyPath, scratch_folder
 from accel.checkpoint.weights import is_sharded
@@ -31,7 +32,10 @@ Keys = tuple[Any, ...]
 
 
 def save_sharded(checkpoint: dict[str, Any], path: AnyPath, group: Group) -> None:
-    """Every rank writes its part of each DTensor in the dicts, lists and tuples. The rest is rank 0's."""
+    """Every rank writes its part of each DTensor in the dicts, lists and tuples. The rest is rank 0's.
+
+    torch plans who writes what, and the writing follows apart from that, so a thread can do it without collectives.
+    """
     path = Path(os.path.abspath(path)) if isinstance(path, Path) else path
     shards: dict[str, Any] = {}
 
@@ -42,34 +46,44 @@ def save_sharded(checkpoint: dict[str, Any], path: AnyPath, group: Group) -> Non
         return {_MARK: name, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
     meta = _replaced(checkpoint, is_sharded, set_aside)
-    cleanup = ExitStack()
+    cleanup, collector, is_first = ExitStack(), background.collector(), group.topology.rank == 0
+    keep = collector.snapshot if collector else lambda value: value
     if isinstance(path, Path):
         staging = group.broadcast("naming a checkpoint's folder", temporary_beside(path))
         writer = _Writer(staging)
-        if group.topology.rank == 0:
+        if is_first:
             cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
     else:  # Each rank has a folder of its own, on its own host.
         tag = group.broadcast("naming a checkpoint's files", os.urandom(6).hex())
         staging = cleanup.enter_context(scratch_folder())
         writer = _Writer(staging, path, tag)
 
+    stored: dict[str, Any] = {}
+    written: list[tuple[Any, Any]] = []
+
     def prepare() -> None:
         folders.check_destination(path)
         if isinstance(path, Path):
             remove_abandoned(path.parent)
+        stored.update(keep(as_stored(meta)))
 
-    def write_shards() -> None:
+    def plan() -> None:
         dcp.save(shards, storage_writer=writer, process_group=group.process_group)
+        if collector:
+            writer.pieces = keep({index: piece.detach().cpu() for index, piece in writer.pieces.items()})
+
+    def gather() -> None:
+        written.extend(group.gather_to_rank_zero("the shards' checksums", (writer.results, writer.checksums)))
 
     def finish() -> None:
-        checksums = {name: pieces for rank in written for name, pieces in rank.items()}
-        checksums[writer.publish(folders.INDEX)] = {0: folders.checksum((staging / folders.INDEX).read_bytes())}
-        whole = {**meta, folders.CHECKSUMS_KEY: checksums}
+        checksums = {name: pieces for _, rank in written for name, pieces in rank.items()}
+        checksums |= writer.write_index([results for results, _ in written])
+        whole = {**stored, folders.CHECKSUMS_KEY: checksums}
         if isinstance(path, Path):
-            write_checkpoint(whole, staging / folders.META)
+            write_stored(whole, staging / folders.META)
             folders.move_into_place(staging, path)
             return
-        write_checkpoint(whole, path / folders.META)  # From here on the new files count.
+        write_stored(whole, path / folders.META)  # From here on the new files count.
         try:
             folders.remove_replaced(path, checksums)
         except OSError as error:
@@ -79,7 +93,9 @@ def save_sharded(checkpoint: dict[str, Any], path: AnyPath, group: Group) -> Non
         def run() -> None:
             try:
                 work()
-            except (CheckpointException, OSError) as error:  # The first is not an `Exception`.
+            except (CheckpointException, OSError, RuntimeError) as error:  # The first is not an `Exception`.
+                if isinstance(error, CheckpointError):
+                    raise
                 problem = f"Could not write {path}: {_cause(error)}. Earlier checkpoints are untouched."
                 raise CheckpointError(problem) from None
 
@@ -87,9 +103,19 @@ def save_sharded(checkpoint: dict[str, Any], path: AnyPath, group: Group) -> Non
 
     with cleanup:
         group.on_rank_zero("preparing a checkpoint's folder", explained(prepare))
-        group.together("writing shards", explained(write_shards))
-        written = group.gather_to_rank_zero("the shards' checksums", writer.checksums)
-        group.on_rank_zero("finishing a checkpoint", explained(finish))
+        group.together("planning shards", explained(plan))
+        if collector is None:
+            group.together("writing shards", explained(writer.write_pieces))
+            gather()
+            group.on_rank_zero("finishing a checkpoint", explained(finish))
+            return
+        collector.later(explained(writer.write_pieces))
+        collector.between(gather)
+        if is_first:
+            collector.later(explained(finish))
+        close = cleanup.pop_all().close
+        collector.later(close)
+        collector.afterwards(lambda is_written: close())
 
 
 def load_shards(checkpoint: dict[str, Any], path: AnyPath, live: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,24 +196,40 @@ def _replaced(value: Any, wanted: Callable[[Any], bool], convert: Callable[[Any,
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Notes the checksum of each piece that this rank writes, and sends its files to the `store`, if there is one."""
+    """Only notes what `dcp.save` gives it. Its own methods write that, with checksums, and send it to any `store`."""
 
     def __init__(self, folder: Path, store: Remote | None = None, tag: str = "") -> None:
-        super().__init__(folder, sync_files=store is None)
+        # To copy ahead, torch opens a stream on the thread's current card, which in a new thread is card 0.
+        options: dict[str, Any] = {"per_thread_copy_ahead": 0} if background.collector() else {}
+        super().__init__(folder, sync_files=store is None, **options)
         self._store, self._tag = store, tag
+        self.pieces: dict[Any, torch.Tensor] = {}
+        self.results: list[Any] = []
         self.checksums: dict[str, dict[int, int]] = {}
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        results = super().write_data(plan, planner)
-        places = [result.storage_data for result in results.wait()]
-        names = {name: self.publish(name) for name in {place.relative_path for place in places}}
+        self._plan, self.pieces = plan, {item.index: planner.resolve_data(item) for item in plan.items}
+        return _done([])
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        self._index = metadata
+
+    def write_pieces(self) -> None:
+        planner: Any = SimpleNamespace(resolve_data=lambda item: self.pieces[item.index])
+        self.results, self.pieces = super().write_data(self._plan, planner).wait(), {}
+        places = [result.storage_data for result in self.results]
+        names = {name: self._publish(name) for name in {place.relative_path for place in places}}
         for place in places:
             checksum = folders.checksum(folders.piece_bytes(Path(self.path), place))
             place.relative_path = names[place.relative_path]
             self.checksums.setdefault(place.relative_path, {})[place.offset] = checksum
-        return results
 
-    def publish(self, name: str) -> str:
+    def write_index(self, results: list[list[Any]]) -> dict[str, dict[int, int]]:
+        """Takes each rank's `results`, and gives the index's checksum."""
+        super().finish(self._index, results)
+        return {self._publish(folders.INDEX): {0: folders.checksum(Path(self.path, folders.INDEX).read_bytes())}}
+
+    def _publish(self, name: str) -> str:
         """Gives the name that this file has in the checkpoint."""
         if self._store is None:
             return name
@@ -215,6 +257,10 @@ class _Reader(dcp.FileSystemReader):
             for dimension, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
                 tensor = tensor.narrow(dimension, start, length)
             planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(tensor))
-        done: torch.futures.Future[None] = torch.futures.Future()
-        done.set_result(None)
-        return done
+        return _done(None)
+
+
+def _done(result: Any) -> "torch.futures.Future[Any]":
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return future

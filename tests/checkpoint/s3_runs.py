@@ -41,9 +41,9 @@ def two_hosts(options):
     os.chdir(host)
     tempfile.tempdir = str(host)
 
-    for kind, background in (("sharded", False), ("ddp", True)):
+    for kind in ("sharded", "ddp"):
         _, unbroken = run(kind=kind, max_epochs=3, logger=False, callbacks=[], enable_checkpointing=False)
-        run(kind=kind, max_epochs=1, callbacks=ModelCheckpoint(save_last=True, background=background))
+        run(kind=kind, max_epochs=1, callbacks=ModelCheckpoint(save_last=True, background=True))
         trainer, resumed = run("last", kind, max_epochs=3, callbacks=ModelCheckpoint(save_last=True))
         assert trainer.ckpt_path.startswith(f"s3://bucket/{kind}/")
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

@@ -116,6 +116,18 @@ def test_an_error_in_training_waits_for_the_write(monkeypatch):
     assert stored("b/step=3.ckpt")["global_step"] == 3
 
 
+def test_an_override_finds_the_file_that_it_has_just_saved():
+    class Noting(ModelCheckpoint):
+        def _save_checkpoint(self, trainer, filepath):
+            super()._save_checkpoint(trainer, filepath)
+            steps.append(torch.load(filepath)["global_step"])
+
+    steps = []
+    with pytest.warns(UserWarning, match=r"not save in the background, because Noting\._save_checkpoint"):
+        fit(logger=False, callbacks=Noting("here", background=True))
+    assert steps == [4, 8]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("wraps", [False, True])
 def test_lightnings_plug_in_turns_it_on(monkeypatch, wraps):
