@@ -18,7 +18,7 @@ from typing import Any
 
 from accel.checkpoint.credentials import recordable
 from accel.checkpoint.portable import container_note, decode
-from accel.checkpoint.values import contents, data_size, is_scalar, same, snapshot
+from accel.checkpoint.values import contents, data_size, has_secret, is_scalar, same, snapshot
 from accel.notices import notice
 
 Source = tuple[Any, ...]
@@ -91,6 +91,8 @@ class Construction:
                 found = {key: source(key, originals.get(key), item, limit) for key, item in kept.items()}
                 return ("config", container_note(value), found) if all(found.values()) else None
             if data_size(value) > limit or any(map(self.is_excluded, _items(original))):
+                return None
+            if name not in hparams and has_secret(name, value):  # Nobody asked to save it.
                 return None
             index = next((index for index, stored in enumerate(values) if same(stored, value)), len(values))
             values[index : index + 1] = [value]

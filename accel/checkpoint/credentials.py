@@ -1,4 +1,4 @@
-"""Keeping the secrets in `storage_options` out of everything that accel writes or says."""
+"""Keeping the secrets in `storage_options` and in URLs out of everything that accel writes or says."""
 
 import os
 import re
@@ -14,10 +14,17 @@ _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC|HF)_.*(KEY|SECRET|TOKEN
 _SECRET_NAME = re.compile(r"key|secret|token|pass|pin", re.IGNORECASE)
 _PASSWORD = re.compile(r"(://)[^/\s:@]*:(?!\d+/)[^\s@]*@")  # A port is no password.
 _QUERY = re.compile(r"(://[^\s?]*)\?[\w.-]+=[^\s'\"]*")
+_URL = re.compile(r"://[^\s'\"]+")
+_SECRET_PARAMETER = re.compile(
+    r"([?&;][\w.-]*(?:sig|signature|token|password|pwd|secret|credential|api[-_]?key)=)[^&;#]+", re.IGNORECASE
+)
 
 
 def without_url_passwords(text: str) -> str:
-    return _PASSWORD.sub(r"\1", text)
+    """`text` without the passwords, tokens and signatures of the URLs in it. The rest of a query is a setting."""
+    if "://" not in text:
+        return text
+    return _URL.sub(lambda url: _SECRET_PARAMETER.sub(r"\1***", url[0]), _PASSWORD.sub(r"\1", text))
 
 
 def without_url_secrets(text: str) -> str:

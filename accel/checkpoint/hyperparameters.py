@@ -11,7 +11,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from accel.checkpoint.constructor import Call, Construction, repeat
-from accel.checkpoint.values import UNKNOWN, contents, data_size, describe, digest
+from accel.checkpoint.values import UNKNOWN, contents, data_size, describe, digest, has_secret
 from accel.errors import MisconfigurationException, did_you_mean
 from accel.hyperparameters import AttributeDict
 from accel.notices import warn
@@ -210,6 +210,13 @@ def to_checkpoint(owner: HyperparametersMixin, prefix: str) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     if owner.hparams:
         entries = {f"{prefix}hyper_parameters": dict(owner.hparams), f"{prefix}hparams_name": saved.argument}
+    # The constructor may need the whole URL again, so a checkpoint keeps what a log leaves out.
+    if names := [str(name) for name, value in owner.hparams.items() if has_secret(name, value)]:
+        warn(
+            f"A URL in the hyperparameter {', '.join(names)} has a password or token. Logs leave it out, but "
+            "checkpoints hold it, for `load_from_checkpoint`. If you share or upload them, take the secret from the "
+            f"environment, or use `save_hyperparameters(ignore={names})`."
+        )
     if saved.record and "_instantiator" not in owner.hparams:  # LightningCLI builds its modules again itself.
         first = saved.record["first"].items()
         changed = [name for name, value in owner.hparams.items() if _checksums(describe({name: value})).items() - first]
@@ -224,14 +231,18 @@ def to_log(owner: HyperparametersMixin) -> dict[str, Any] | None:
     return owner.hparams_initial if owner.saved_hyperparameters().is_logged else None
 
 
-def warn_of_differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any], prefix: str, path: object) -> None:
+def differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any], prefix: str) -> str:
     """Names the hyperparameters whose value the checkpoint's run had neither at its start nor when it saved."""
     record = checkpoint.get(f"accel_{prefix}constructor", {})
     last = describe(checkpoint.get(f"{prefix}hyper_parameters", {}))
     last.update({name: text for name, text in record.get("objects", {}).items() if name in last})
-    if last and (differences := _differences(describe(owner.hparams), record.get("first", _checksums(last)), last)):
+    return _differences(describe(owner.hparams), record.get("first", _checksums(last)), last) if last else ""
+
+
+def warn_of_differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any], prefix: str, path: object) -> None:
+    if found := differences(owner, checkpoint, prefix):
         warn(
-            f"{path} was saved with other {'data ' if prefix else ''}hyperparameters: {differences}. Training goes on "
+            f"{path} was saved with other {'data ' if prefix else ''}hyperparameters: {found}. Training goes on "
             "from its weights and optimizer state. If it belongs to another job, give each job its own "
             "`default_root_dir` and checkpoint folder."
         )

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel.checkpoint.credentials import recordable
+from accel.checkpoint.credentials import OPTIONS_KEY, recordable, without_url_passwords
 from accel.checkpoint.portable import Unloaded, config_contents
 
 UNKNOWN = "<not loaded>"
@@ -114,6 +114,26 @@ def _sample(items: Any) -> Any:
     return items[:: len(items) // _MOST_ITEMS + 1]
 
 
+def has_secret(name: Any, value: Any, in_options: bool = False) -> bool:
+    """Whether a URL anywhere in `value` has a password. Secrets in `storage_options` count only if `in_options`."""
+    queue, seen = [(name, value)], {}
+    for key, item in queue:
+        if isinstance(item, str) and without_url_passwords(item) != item:
+            return True
+        if type(item) in _BUILT_IN or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(key, str) and key == OPTIONS_KEY and isinstance(item, Mapping):
+            if in_options:
+                return True
+        elif (entries := contents(item)) is not None:
+            queue += entries.items()
+        elif isinstance(item, list | tuple | set | frozenset) or _is_omegaconf(item):
+            items = config_contents(item) if _is_omegaconf(item) else item
+            queue += ((None, each) for each in items if not isinstance(each, int | float))
+    return False
+
+
 def describe(values: Mapping[Any, Any], parent: str = "") -> dict[str, str]:
     """A short text for each value, under names such as `optimizer.lr`. Equal values give equal texts in any process."""
     texts = {}
@@ -123,7 +143,7 @@ def describe(values: Mapping[Any, Any], parent: str = "") -> dict[str, str]:
             if (entries := contents(value)) and len(entries) <= _MOST_KEYS:
                 texts.update(describe(entries, f"{parent}{key}."))
                 continue
-            text = _text(value)
+            text = without_url_passwords(_text(value))
         except Exception:  # An object's own repr can raise anything, and a tensor may have no data.
             text = type(value).__qualname__
         if UNKNOWN in text:

@@ -9,7 +9,7 @@ from enum import Enum
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from accel.checkpoint.credentials import recordable
+from accel.checkpoint.credentials import recordable, without_url_passwords
 from accel.checkpoint.portable import config_contents
 from accel.errors import missing_attribute
 from accel.notices import current_rank
@@ -129,8 +129,8 @@ def prefixed(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """`value` as the dicts, lists, numbers and text that YAML and JSON can hold."""
-    if value is None or type(value) in (bool, int, float, str):
+    """`value` as the dicts, lists, numbers and text that YAML and JSON can hold, without its secrets."""
+    if value is None or type(value) in (bool, int, float):
         return value
     if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):
         return plain(config_contents(value))
@@ -148,7 +148,7 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
-    return str.__str__(str(value))
+    return without_url_passwords(str.__str__(str(value)))
 
 
 def flat(params: Any, parent: str = "") -> dict[str, Any]:

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accel.checkpoint import storage, times
+from accel.checkpoint import hyperparameters, storage, times
 from accel.checkpoint.files import newest_checkpoint
+from accel.distributed.cluster import array_task
 from accel.errors import MisconfigurationException
 from accel.notices import notice
-from accel.trainer.job_folders import of_this_task
+from accel.trainer.job_folders import inherit, of_this_task, refuse_fresh_start
 
 if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
@@ -58,6 +59,18 @@ def locate(trainer: "Trainer", asked: Any) -> Any:
     return path
 
 
+def check_inherited(trainer: "Trainer", path: str, checkpoint: dict[str, Any]) -> None:
+    """Stops a task of a job array whose "last" checkpoint may be another task's. All ranks call this together."""
+
+    def check() -> None:
+        owners = {"": trainer.lightning_module, "datamodule_": trainer.datamodule}
+        found = (hyperparameters.differences(x, checkpoint, prefix) for prefix, x in owners.items() if x is not None)
+        inherit(storage.any_path(path), _searched_folders(trainer), ", ".join(filter(None, found)))
+
+    if array_task() is not None:
+        trainer.strategy.communicator.on_rank_zero("checking whose checkpoint it is", check)
+
+
 def _path_for(trainer: "Trainer", asked: Any) -> Any:
     if asked == "best":
         if best := getattr(trainer.checkpoint_callback, "best_model_path", None):
@@ -76,5 +89,6 @@ def _path_for(trainer: "Trainer", asked: Any) -> Any:
     )
     if trainer.state.fn != "fit":
         raise MisconfigurationException(f"{problem}. Train first.")
+    refuse_fresh_start(_searched_folders(trainer))
     notice(f"{problem}, so training starts fresh.")
     return None

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
-from accel.checkpoint.storage import AnyPath, Location, absolute, any_path, is_url
+from accel.checkpoint.storage import AnyPath, Location, absolute, any_path, find, is_url
 from accel.distributed.cluster import array_task
 from accel.errors import CheckpointError, on_all_ranks
 from accel.notices import notice, warn
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
 
 _OWNER_FILE = ".array_task"
+_INHERITED = "inherited"
+"""Follows the task's index in that file if the folder had checkpoints before, which may be any task's."""
 _CACHE_SECONDS = 5
 """How long a network file system may take to show a new file."""
 
@@ -56,33 +58,72 @@ def _mark(folder: AnyPath, task: int) -> bool:
     """Makes the folder this task's, unless it is another's."""
     file = folder / _OWNER_FILE
     try:
-        if isinstance(file, Path):
-            folder.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError), file.open("x", encoding="utf-8") as new:
-                new.write(str(task))
-        elif not file.exists():
-            file.create(str(task).encode())
-        return file.read_text("utf-8", "replace").strip() == str(task)
+        if not file.exists():
+            text = f"{task} {_INHERITED}" if any(find(folder, ".ckpt")) else str(task)
+            if isinstance(file, Path):
+                folder.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError), file.open("x", encoding="utf-8") as new:
+                    new.write(text)
+            else:
+                file.create(text.encode())
+        return file.read_text("utf-8", "replace").split()[:1] == [str(task)]
     except OSError as error:
         raise CheckpointError(f"Cannot write checkpoints to {folder}: {error}. Choose another folder.") from error
+
+
+def _marks(roots: list[str]) -> Callable[[AnyPath], list[str]]:
+    """Returns a function that gives the words of the mark nearest to a checkpoint, or none if no task has marked it."""
+    tops = {absolute(root) for root in roots}
+
+    @cache
+    def nearest(folder: str) -> list[str]:
+        place = any_path(folder)
+        if (place / _OWNER_FILE).exists():  # It is empty for a moment, while its task writes it.
+            return (place / _OWNER_FILE).read_text("utf-8", "replace").split() or ["?"]
+        return [] if folder in tops or absolute(place.parent) == folder else nearest(absolute(place.parent))
+
+    return lambda path: nearest(absolute(path.parent))
+
+
+def inherit(checkpoint: AnyPath, roots: list[str], differences: str) -> None:
+    """A checkpoint that no task has marked becomes this task's, unless something shows that other runs saved there."""
+    mark_of, task = _marks(roots), array_task() or 0
+    if mark_of(checkpoint)[:1] == [str(task)]:
+        return
+    unmarked = ({path.parent for path in find(any_path(root), ".ckpt") if not mark_of(path)} for root in roots)
+    if differences:
+        _refuse(checkpoint, f"it has other hyperparameters: {differences}")
+    if folders := next((each for each in unmarked if len(each) > 1), None):
+        _refuse(checkpoint, f"{len(folders)} folders hold checkpoints without a task's mark")
+    if mark_of(checkpoint) or not _mark(checkpoint.parent, task):
+        _refuse(checkpoint, "another task has just taken its folder")
+
+
+def refuse_fresh_start(roots: list[str]) -> None:
+    """For a task that finds no checkpoint of its own: its progress may lie in a folder that another has inherited."""
+    mark_of, task = _marks(roots), array_task()
+    for path in (path for root in roots for path in find(any_path(root), ".ckpt")) if task is not None else ():
+        if _INHERITED in (mark := mark_of(path)) and mark[0] != str(task):
+            _refuse(path, f"task {mark[0]} has taken over its folder, which held checkpoints without a task's mark")
+
+
+def _refuse(checkpoint: AnyPath, reason: str) -> NoReturn:
+    raise CheckpointError(
+        f"ckpt_path='last' cannot tell whether {checkpoint} belongs to task {array_task()} of this job array: "
+        f"{reason}. Pass this task's own file as ckpt_path once, or give each task a folder of its own. If the tasks "
+        "continue one run in turn, unset SLURM_ARRAY_TASK_ID."
+    )
 
 
 def of_this_task(roots: list[str]) -> Callable[[AnyPath], bool]:
     """Returns a test of whether a checkpoint under `roots` is not that of another task of this job array."""
     if (task := array_task()) is None:
         return lambda path: True
-    tops, told = {absolute(root) for root in roots}, False
-
-    @cache
-    def owner(folder: str) -> str | None:
-        place = any_path(folder)
-        if (place / _OWNER_FILE).exists():
-            return (place / _OWNER_FILE).read_text("utf-8", "replace").strip()
-        return None if folder in tops or absolute(place.parent) == folder else owner(absolute(place.parent))
+    mark_of, told = _marks(roots), False
 
     def is_own(path: AnyPath) -> bool:
         nonlocal told
-        found = owner(absolute(path.parent)) in (None, str(task))
+        found = mark_of(path)[:1] in ([], [str(task)])
         if not found and not told:
             told = True
             notice(

@@ -10,15 +10,18 @@ import torch
 
 from accel.callbacks import Checkpoint
 from accel.checkpoint import frozen, hyperparameters
+from accel.checkpoint.credentials import recordable
 from accel.checkpoint.materialize import filled_afterwards, materialize, note_values
+from accel.checkpoint.values import has_secret
 from accel.checkpoint.weights import plain_state_dict
 from accel.engine.memory import explain_out_of_memory
+from accel.loggers.base import plain
 from accel.loggers.ending import finalize_all
 from accel.notices import notice, warn
 from accel.trainer import torchmetrics
 from accel.trainer.calls import call_with_stage, overrides
 from accel.trainer.evaluate import evaluate, predict
-from accel.trainer.finding import apply_storage_options, locate
+from accel.trainer.finding import apply_storage_options, check_inherited, locate
 from accel.trainer.fit import FitLoop
 from accel.trainer.hook_changes import undo_earlier_fits
 from accel.trainer.job_folders import check_visible, prepare_folders
@@ -81,6 +84,8 @@ def _open_checkpoint(state: RunState, asked: Location, weights_only: bool | None
         state.loaded_from = str(path)
         check_visible(state.strategy, path)
         checkpoint = state.strategy.load_checkpoint(path, weights_only)
+        if asked == "last" and trainer.state.fn == "fit":
+            check_inherited(trainer, str(path), checkpoint)
         notice(f"{'Resuming from' if trainer.state.fn == 'fit' else 'Loading'} {path}")
         if trainer.state.fn == "fit":
             restore_progress(state, checkpoint)
@@ -190,9 +195,13 @@ def _evaluate(state: RunState, keep_predictions: bool) -> Any:
 def _log_hyperparameters(state: RunState) -> None:
     trainer = state.trainer
     parts = [hyperparameters.to_log(owner) for owner in (trainer.datamodule, state.module) if owner is not None]
+    values = {name: value for part in parts for name, value in (part or {}).items()}
+    # A logger of the user's gets the objects themselves, but no secret.
+    secret = [name for name, value in values.items() if has_secret(name, value, in_options=True)]
+    values |= {name: plain(recordable(name, values[name])) for name in secret}
     for logger in trainer.loggers if trainer.is_global_zero and trainer.enable_autolog_hparams else ():
         if any(part is not None for part in parts):
-            logger.log_hyperparams({name: value for part in parts for name, value in (part or {}).items()})
+            logger.log_hyperparams(dict(values))
         logger.log_graph(state.module)
 
 

@@ -216,6 +216,44 @@ def test_no_file_holds_a_secret_that_was_a_hyperparameter():
     assert Reader.load_from_checkpoint(path, storage_options=OPTIONS).options == OPTIONS
 
 
+class Signed(Model):
+    def __init__(self, table, shards):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+class Unsaved(Signed):
+    def __init__(self, address):
+        super().__init__(address, [])
+        self.save_hyperparameters(ignore=["address", "table"])
+
+
+def test_a_password_in_a_url_reaches_no_log_and_a_checkpoint_only_with_a_warning(capsys, recwarn):
+    def model(secret):
+        return Signed(
+            f"sql://me:{secret}@host:1/a", Namespace(train=[f"https://host/a?page=2&X-Amz-Signature={secret}"])
+        )
+
+    class Own(accel.loggers.CSVLogger):
+        def log_hyperparams(self, params):
+            Path("own").write_text(repr(params))
+
+    with pytest.warns(UserWarning, match="table, shards has a password.*checkpoints hold it"):
+        trainer = fit(model(SECRET), logger=[accel.loggers.CSVLogger("."), Own("other")])
+    path = trainer.checkpoint_callback.best_model_path
+    assert Signed.load_from_checkpoint(path).hparams == model(SECRET).hparams
+    logged = Path(trainer.log_dir, "hparams.yaml").read_text()
+    assert "sql://host:1/a" in logged and "page=2&X-Amz-Signature=***" in logged
+    assert main(["show", path]) == 0
+    fit(model("changed"), path, logger=False, enable_checkpointing=False)
+    assert not [each for each in recwarn if "other hyperparameters" in str(each.message)]
+    assert SECRET not in "".join(capsys.readouterr())
+
+    fit(Unsaved(f"sql://me:{SECRET}@host:1/a"), default_root_dir="unsaved")
+    files = [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+    assert [str(file.absolute()) for file in files] == [path]
+
+
 class Data(accel.DataModule):
     def train_dataloader(self):
         return DATA

@@ -6,6 +6,7 @@ import torch
 
 import accel
 from accel.callbacks import ModelCheckpoint
+from accel.errors import CheckpointError
 from tests.cluster.job import Model, weights_of
 
 ARGUMENTS = {"accelerator": "cpu", "precision": "64-true", "enable_progress_bar": False, "enable_model_summary": False}
@@ -24,10 +25,10 @@ class Preempted(Model):
             signal.raise_signal(signal.SIGTERM)
 
 
-def fit(kind, task, **arguments):
+def fit(kind, task, ckpt_path="last", **arguments):
     torch.manual_seed(task)
     model = kind(rate=0.01 * (task + 1))
-    accel.Trainer(max_steps=4, **ARGUMENTS, **arguments).fit(model, ckpt_path="last")
+    accel.Trainer(max_steps=4, **ARGUMENTS, **arguments).fit(model, ckpt_path=ckpt_path)
     return model
 
 
@@ -50,3 +51,30 @@ def test_a_task_goes_on_from_a_run_that_was_in_no_array(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
     assert fit(Model, 0, logger=False).first_step == 2
     assert not list(Path().rglob("task_3"))
+
+
+class Swept(Preempted):
+    def __init__(self, rate):
+        super().__init__(rate)
+        self.save_hyperparameters("rate")
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "outcomes"),
+    [
+        (Preempted, "a folder for each log", [(0, "2 folders"), (1, "2 folders")]),
+        (Swept, "one dirpath", [(0, "other hyperparameters"), (1, None), (0, "task 1 has taken over")]),
+    ],
+)
+def test_tasks_that_shared_a_folder_without_marks_resume_their_own_run_or_stop(monkeypatch, kind, layout, outcomes):
+    """The first release knew nothing of arrays."""
+    for task in range(2):
+        with pytest.raises(SystemExit):
+            fit(kind, task, None, **LAYOUTS[layout]())
+    for task, refusal in outcomes:
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        if refusal:
+            with pytest.raises(CheckpointError, match=refusal):
+                fit(kind, task, **LAYOUTS[layout]())
+        else:
+            assert fit(kind, task, **LAYOUTS[layout]()).first_step == 2
