@@ -37,26 +37,38 @@ class ModelCheckpoint(Checkpoint):
     By default it saves `epoch=E-step=S.ckpt` at the end of each epoch and of the run. One callback takes only one of
     `every_n_epochs`, `every_n_train_steps` and `train_time_interval`.
 
+    It saves only at optimizer steps, and all ranks go by rank 0's score and clock. An old file is deleted only once its
+    successor is whole, and never if the run was resumed from it. After a failed save, the paths below still name whole
+    files. With several of these callbacks, each file has the records of all.
+
+    A file is ranked only by a score of its own weights, so a save may wait for the next score. Its `state_dict` has the
+    weights that were validated, also where hooks swap in an average or switch a schedule-free optimizer; it then has
+    the training weights too. A swap inside `validation_step` goes unnoticed.
+
     Args:
         dirpath: A folder or a URL. By default `checkpoints/` in the first logger's version folder, or without a logger
             in `default_root_dir`.
         filename: A template: `{epoch}-{val/loss:.2f}` gives `epoch=1-val_loss=0.25.ckpt`. A metric that has not been
-            logged yet is 0.
+            logged yet is 0. A `/` in a metric's name makes no folder, as it does in Lightning.
         monitor: The metric that ranks the files. NaN is the worst score.
         verbose: Say whether each score is among the best.
-        save_last: Also keep `last.ckpt`. "link" makes it a link to the newest file that was kept.
+        save_last: Also keep `last.ckpt`. "link" makes it a link to the newest file that was kept. Unlike in Lightning,
+            it is written at every save point and when the run ends. At a URL, a link becomes a full file.
         save_top_k: How many files to keep: -1 for all, and 0 for none. More than 1 needs a `monitor`.
         save_on_exception: Save when an error ends the run; with several ranks, only an error that all raise together.
         save_weights_only: Leave out what only resuming needs.
         mode: Whether the best score is the "min" or the "max".
         auto_insert_metric_name: False leaves `epoch=` and `val_loss=` out of the name.
-        every_n_train_steps: Save after each n-th optimizer step.
+        every_n_train_steps: Save after each n-th optimizer step. With several optimizers, when `global_step` reaches or
+            passes a multiple.
         train_time_interval: Save this often: "DD:HH:MM:SS", a dict such as `{"minutes": 30}`, or a timedelta.
         every_n_epochs: Save in each n-th epoch.
         save_on_train_epoch_end: True saves at the epoch's end, and False after each validation. By default the first,
             unless validation has a cadence of its own: then the second, or without a `monitor` both.
         enable_version_counter: False overwrites a file of the same name instead of adding `-v1`.
-        trainable_only: Leave out the frozen weights.
+        trainable_only: Leave out the frozen weights. Their checksums, which cost a pass over them at each save, stop a
+            resume that has built other ones. One that has changed since the model was built is kept. If all such
+            callbacks have this option, so has a signal's file.
         background: Write the file while training goes on.
         storage_options: fsspec's options for a `dirpath` that is a URL.
 

@@ -30,6 +30,14 @@ _UPLOAD_SECONDS = 600.0
 class WandbLogger(Logger):
     """Logs to one W&B run, with `trainer/global_step` as its x axis.
 
+    If W&B is down at the start, the run goes on offline after its login and 15 seconds more (`WANDB_INIT_TIMEOUT`).
+    When the process ends, it waits 30 seconds for uploads, or 600 with `log_model` (`WANDB_FINISH_TIMEOUT`). What is
+    unsent stays on disk for `wandb sync`.
+
+    A resumed run learns its logged steps from `save_dir/wandb/accel-steps-ID.json`; without that file, those after the
+    checkpoint appear twice. Offline, each start makes its own folder under the same id. A run that was opened before
+    `fit`, by `wandb.init` or `experiment`, cannot become the checkpoint's: pass `id`.
+
     Args:
         name: The run's name.
         save_dir: The local folder in which W&B keeps `wandb/`.
