@@ -14,6 +14,7 @@ from accel.data.batches import map_tensors
 from accel.distributed.lockstep import Lockstep, Schedule
 from accel.errors import MisconfigurationException, on_all_ranks
 from accel.strategies import widening
+from accel.strategies.aliases import collecting_aliases
 from accel.strategies.shards import Weight
 from accel.strategies.units import Unit
 
@@ -53,7 +54,7 @@ class Root(nn.Module):
     def add(self, unit: Unit) -> None:
         self.units.append(unit)
         self.weights += unit.weights
-        narrowed = (weight.whole.dtype for weight in unit.weights if weight.whole.itemsize < weight.shard.itemsize)
+        narrowed = (weight.whole.dtype for weight in unit.weights if weight.is_narrow)
         self.narrow_dtype = next(narrowed, self.narrow_dtype)
 
     def hook_widening(self) -> None:
@@ -107,12 +108,14 @@ class Root(nn.Module):
         self.release()  # A call without a backward pass may have left weights gathered, which are old by now.
         for weight in self.weights:
             weight.check_shard()
-            weight.change = None
+            weight.change, weight.is_written = None, False
+        aliases = {id(weight.whole): weight.aliases for weight in self.weights if weight.is_narrow}
         try:
             with self.lockstep.step(self._expected.get(what, ()), lambda index: self.units[index].serve()) as schedule:
                 self.schedule, self.in_trainer_step = schedule, in_trainer_step
                 self.steps_by_hand = in_trainer_step and not self.module.automatic_optimization
-                result = self(lambda: step(*args, **kwargs))
+                with collecting_aliases(aliases):
+                    result = self(lambda: step(*args, **kwargs))
             for unit in self.units:
                 unit.keep_changes()
                 if unit.reshard or not trains:
@@ -203,10 +206,11 @@ class Root(nn.Module):
         changed = [(weight, weight.change) for weight in self.weights if weight.change is not None]
         zero = torch.zeros((), dtype=torch.int32, device=self.lockstep.device)
         total = torch.stack([zero, *(change for _, change in changed)]).sum()
-        lost = torch.stack([zero, *(change for weight, change in changed if not weight.is_exact)]).any()
+        is_written = zero + any(weight.is_written for weight in self.weights)
+        lost = torch.stack([is_written, *(change for weight, change in changed if not weight.is_exact)]).any()
         lowest, highest = self.lockstep.extremes_on_device("comparing in-place updates", total, lost)
         if highest[1]:
-            own = [weight.name for weight, change in changed if not weight.is_exact and change]
+            own = [weight.name for weight, change in changed if weight.is_written or (not weight.is_exact and change)]
             name = next(name for names in self.lockstep.group.gather("a lost update", own) for name in names)
             raise on_all_ranks(
                 MisconfigurationException(

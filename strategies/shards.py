@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from accel.errors import MisconfigurationException
 from accel.internals import version
-from accel.notices import warn
 
 
 class Weight:
@@ -20,6 +19,11 @@ class Weight:
         self.name, self.shard, self.whole = name, shard, whole
         self.is_exact = whole.dtype == shard.dtype and whole.device == shard.device
         """Whether the whole has the shard's dtype and device, so that a write to it can be copied back."""
+        self.is_narrow = whole.itemsize < shard.itemsize
+        self.aliases: list[Tensor] = []
+        """What the step has got from `whole.data`. Collected only if the whole is narrow."""
+        self.is_written = False
+        """Whether the step has written to a narrow whole. Rounding hides a small change to its values."""
         self.is_used = self.is_filled = False
         """Whether this rank has had a gradient for it in this step, and whether it has sent zeros instead."""
         self.repeats: bool | None = None
@@ -46,6 +50,7 @@ class Weight:
         own = self.own_part(self._gathered).clone() if self.is_exact else None
         self._before = own, bit_sum(self._gathered), version(self.shard)
         self._whole_version = version(self.whole)
+        self.aliases.clear()
         if watches_gradient and self.shard.grad is not None:
             # `module.zero_grad()` reaches only the whole, so that gets a gradient of one number for it to clear.
             self._placeholder = self._gathered.new_full((), math.nan)
@@ -61,15 +66,12 @@ class Weight:
                 f"The step changed a shard of {self.name} while FSDP had the whole gathered, so the step did not see "
                 "the change. Reach the parameter through its module, not through an optimizer or a list made earlier."
             )
-        if not self.is_exact and version(self.whole) != self._whole_version:
-            warn(
-                "The step writes in place to a weight that FSDP gathers in 16 bits or from the host, so a change below "
-                "that precision is lost. Move the write into a hook such as on_train_batch_end."
-            )
         self.share_freezing()
         self._share_zeroing()
+        is_written = version(self.whole) != self._whole_version or any(map(version, self.aliases))
         if not isinstance(self.whole, DTensor) and self.whole.untyped_storage() is not self._gathered.untyped_storage():
-            self.whole.data = self._gathered.copy_(self.whole)  # After `weight.data = ...`.
+            self.whole.data, is_written = self._gathered.copy_(self.whole), True  # After `weight.data = ...`.
+        self.is_written |= self.is_narrow and is_written
         if before is not None and before.numel():
             after, own = self.own_part(self._gathered), local(self.shard)
             torch.where(after != before, after, own, out=own)
