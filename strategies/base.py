@@ -16,6 +16,7 @@ from accel.data.batches import move_batch
 from accel.distributed.cluster import Cluster
 from accel.distributed.communicator import Communicator
 from accel.errors import MisconfigurationException, missing_attribute
+from accel.strategies.replacements import noting_replacements
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ class Strategy:
     def assign_devices(
         self, accelerator: Accelerator, parsed: Any, devices: list[torch.device], nodes: int, cluster: Cluster | None
     ) -> None:
-        self.accelerator, self._parsed_devices, self.parallel_devices = accelerator, parsed, devices
+        self.accelerator, self.parsed_devices, self.parallel_devices = accelerator, parsed, devices
         self.num_nodes = nodes
 
     def assign_precision(self, precision: str) -> None:
@@ -92,8 +93,8 @@ class Strategy:
         """Called at the start of every run, before any of the user's hooks."""
         self.communicates_in_backward = type(self).communicates_in_backward
         self.needs_every_rank = self.shares_statistics = False
-        if self._parsed_devices is not None:
-            self.accelerator.select_device(self._parsed_devices, self.local_rank)
+        if self.parsed_devices is not None:
+            self.accelerator.select_device(self.parsed_devices, self.local_rank)
         self.accelerator.setup_device(self.root_device)
         if self.accelerator.pins_memory and self._copy_stream is None:
             self._copy_stream = getattr(torch, self.root_device.type).Stream()
@@ -104,7 +105,8 @@ class Strategy:
 
     def setup_module(self, module: nn.Module) -> None:
         """Called once for each model of a run."""
-        self.accelerator.move_module(module, self.root_device)
+        with noting_replacements(module):
+            self.accelerator.move_module(module, self.root_device)
 
     def teardown(self, module: nn.Module) -> None:
         """Called for each model at the end of a run that did not fail."""

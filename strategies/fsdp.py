@@ -26,6 +26,7 @@ from accel.strategies import blocks, fsdp_arguments, registry, shard_checks, sha
 from accel.strategies.base import Strategy, parameters_of, scale_gradients
 from accel.strategies.blocks import Policy
 from accel.strategies.ddp import DDPStrategy
+from accel.strategies.replacements import noting_replacements
 from accel.strategies.sharding import Root
 from accel.strategies.shards import Weight, holder_of, local, total_norm
 
@@ -120,8 +121,6 @@ class FSDPStrategy(DDPStrategy):
         return self._vendor.join_ranks()
 
     def init_process_group(self, store: "dist.Store") -> None:
-        # A rank that a notebook started is told its place only after the devices have been assigned.
-        self._vendor.global_rank, self._vendor.local_rank = self.global_rank, self.local_rank
         self._vendor.init_process_group(store)
 
     def setup_environment(self) -> None:
@@ -141,7 +140,7 @@ class FSDPStrategy(DDPStrategy):
         self._share_whole_weights(module)
         state = self.communicator.broadcast("configuring the model", get_host_state())
         try:
-            with nullcontext() if self.is_global_zero else PrivateRandomness(state):
+            with noting_replacements(module), nullcontext() if self.is_global_zero else PrivateRandomness(state):
                 yield
         except NotImplementedError as error:
             if "non-contiguous" not in str(error):
@@ -158,7 +157,8 @@ class FSDPStrategy(DDPStrategy):
 
     def setup_module(self, module: nn.Module) -> None:
         if not self.has_sharded(module):  # It stays sharded, for the next run.
-            vars(module)[_ROOT] = self._shard(module)
+            with noting_replacements(module):
+                vars(module)[_ROOT] = self._shard(module)
         root = vars(module)[_ROOT]
         if not root.change_policy(self._policy) and root.narrow_dtype:
             raise MisconfigurationException(

@@ -23,6 +23,7 @@ from accel.engine.scaler import LossScaler
 from accel.engine.step import Step
 from accel.notices import Change, notice
 from accel.strategies import Strategy
+from accel.strategies.replacements import follow_replacements
 
 
 class EngineCore:
@@ -101,6 +102,7 @@ class EngineCore:
 
     def fuse(self, optimizer: Optimizer, schedulers: list[Any]) -> Optimizer:
         """The optimizer to step in place of this one."""
+        follow_replacements(optimizer)
         if not self._fused_optimizers:
             return optimizer
         optimizer, change = fusion.fuse(optimizer, schedulers, self.accelerator, self.strategy.root_device)

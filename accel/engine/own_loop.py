@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from accel import internals
 from accel.checkpoint.context import context
@@ -34,8 +33,6 @@ class OwnLoop:
         self._batches, self._syncs = BatchWeights(), True
         self._passes_at_update: dict[int, int] = {}
         """For each optimizer, how many backward passes there had been when it last stepped."""
-        self._replacements = WeakIdKeyDictionary()
-        """The parameter that sharding or a move put in the place of each one that an optimizer may still hold."""
 
     # Setting up.
 
@@ -47,7 +44,6 @@ class OwnLoop:
             raise MisconfigurationException("This module has been set up already. Use the one that `setup` returned.")
         if not self.step.modules:  # A device that takes its seed from the host's follows one set after `launch` too.
             strategy.accelerator.setup_device(strategy.root_device)
-        before = dict(module.named_parameters())
         note_values(module)
         core.precision.convert_module(module)
         if not strategy.sharded:  # A sharding strategy fills the module once it has cut it up.
@@ -58,8 +54,6 @@ class OwnLoop:
             if any(parameter.device != strategy.root_device for parameter in module.parameters()):
                 raise MisconfigurationException("On several ranks a module must be on its rank's device. Let it move.")
             strategy.setup_module(module)
-        after = dict(module.named_parameters(remove_duplicate=False))
-        self._replacements.update({old: after[name] for name, old in before.items() if after[name] is not old})
         core.synchronize_batchnorm(module)
         self.step.modules.append(module)
         self.step.watch_parameters()
@@ -73,22 +67,10 @@ class OwnLoop:
     def add_optimizer(self, optimizer: Optimizer, schedulers: list[Any]) -> WrappedOptimizer:
         if type(optimizer) is WrappedOptimizer or optimizer in self.step.optimizers:
             raise MisconfigurationException("This optimizer has been set up already. Use the one that was returned.")
-        self._follow_replacements(optimizer)
         optimizer = self._core.fuse(optimizer, schedulers)
         self.step.set_optimizers([*self.step.optimizers, optimizer])
         self.step.share_outside_parameters(self.step.modules)
         return WrappedOptimizer(optimizer, self._update)
-
-    def _follow_replacements(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:
-            for index, old in enumerate(group["params"]):
-                if (new := self._replacements.get(old)) is not None:
-                    if optimizer.state.pop(old, None):
-                        raise MisconfigurationException(
-                            f"This {type(optimizer).__name__} has state for weights that have just been moved or "
-                            "sharded. Call setup_module first, then build the optimizer and call setup_optimizers."
-                        )
-                    group["params"][index] = new
 
     def add_loader(self, loader: Any, deals: bool, move_to_device: bool) -> PreparedLoader:
         if isinstance(loader, PreparedLoader):

@@ -27,7 +27,7 @@ from accel.checkpoint.frozen import leave_out_frozen
 from accel.distributed.diagnosis import describe_exit
 from accel.errors import MisconfigurationException
 from accel.notices import warn
-from accel.trainer.notebook_rank import ERROR, OUTCOME, REQUEST, process_settings, take_outcome
+from accel.trainer.notebook_rank import ERROR, OUTCOME, REQUEST, has_state, process_settings, take_outcome
 from accel.trainer.run_state import RunState
 from accel.trainer.saving import main_entries
 
@@ -38,7 +38,7 @@ def run_in_ranks(state: RunState, *arguments: Any) -> Any:
     """What `run` returns on rank 0."""
     with tempfile.TemporaryDirectory(prefix="accel-") as name:
         folder = Path(name)
-        _write_request(folder / REQUEST, state, arguments)
+        stateful = _write_request(folder / REQUEST, state, arguments)
         state.trainer.state.status = "interrupted"
         # In a session of its own, so that an interrupt reaches the ranks once, from here.
         with subprocess.Popen(
@@ -50,7 +50,7 @@ def run_in_ranks(state: RunState, *arguments: Any) -> Any:
             start_new_session=True,
         ) as process:
             interrupted = _relay(process)
-        result = take_outcome(state, folder / OUTCOME) if (folder / OUTCOME).exists() else None
+        result = take_outcome(state, stateful, folder / OUTCOME) if (folder / OUTCOME).exists() else None
         if process.returncode:
             raise KeyboardInterrupt if interrupted else _failure(folder / ERROR, process.returncode)
         return result
@@ -61,17 +61,22 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self.definitions: dict[str, Any] = {}
         """The notebook's classes and functions that it has met. Ranks need them by name, to send their instances."""
+        self.stateful: list[Any] = []
+        """The optimizers, schedulers and random generators that it has met. Their state comes back."""
 
     def reducer_override(self, value: Any) -> Any:
         name = value.__name__ if isinstance(value, (type, FunctionType)) else None
         if name and vars(sys.modules["__main__"]).get(name) is value:
             self.definitions[name] = value
+        if has_state(value):
+            self.stateful.append(value)
         if isinstance(value, CodeType):  # cloudpickle drops the name of the cell, which tracebacks go by.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
-def _write_request(path: Path, state: RunState, arguments: tuple[Any, ...]) -> None:
+def _write_request(path: Path, state: RunState, arguments: tuple[Any, ...]) -> list[Any]:
+    """Returns the objects whose state is to come back."""
     # Tracebacks need the cells' text, which is in no file.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
     with path.open("wb") as file:
@@ -79,13 +84,14 @@ def _write_request(path: Path, state: RunState, arguments: tuple[Any, ...]) -> N
         try:
             pickler = _Pickler(file)
             pickler.dump((state, state.data, state.hooks, arguments))
-            pickler.dump(dict(pickler.definitions))
+            pickler.dump((dict(pickler.definitions), list(pickler.stateful)))
         except (pickle.PickleError, TypeError, AttributeError, RuntimeError, NotImplementedError) as error:
             raise MisconfigurationException(
                 f"From a notebook, the module, the data, the callbacks and the variables that their code names are "
                 f"copied to each device's process, and one cannot be: {error}. Create that object in `setup` or in "
                 "`train_dataloader`, run a script, or use devices=1."
             ) from error
+    return pickler.stateful
 
 
 def _relay(process: "subprocess.Popen[bytes]") -> bool:

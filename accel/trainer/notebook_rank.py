@@ -14,13 +14,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from accel.callbacks import notebook
 from accel.checkpoint.atomic import replacing
 from accel.checkpoint.context import context
 from accel.checkpoint.weights import gathered, load_weights, plain_name, plain_parameters, plain_state_dict
+from accel.data import generators
 from accel.distributed.cluster import detect_cluster
 from accel.distributed.supervisor import end_process
+from accel.engine.fusion import portable_state
+from accel.engine.optimizer_state import parameter_names, restore_optimizer
 from accel.engine.precision import Precision
 from accel.hyperparameters import AttributeDict
 from accel.loggers import Logger
@@ -29,6 +34,7 @@ from accel.trainer.run import run
 from accel.trainer.run_state import RunState
 
 REQUEST, OUTCOME, ERROR = "request", "outcome", "error"
+_SOURCE = "the devices' processes"
 _MODULES_OWN = set(vars(nn.Module())) - {"training"}
 
 
@@ -69,26 +75,27 @@ def main(folder: str) -> None:
         linecache.cache.update(cells)
         unpickler = pickle.Unpickler(file)
         state, state.data, state.hooks, arguments = unpickler.load()
-        vars(sys.modules["__main__"]).update(unpickler.load())
+        definitions, stateful = unpickler.load()
+        vars(sys.modules["__main__"]).update(definitions)
     _apply_settings(settings)
     for owner in (state.module, state.trainer.datamodule):
         if owner is not None:
             owner.trainer = state.trainer
-    if cluster:
-        state.strategy.global_rank, state.strategy.local_rank = cluster.rank, cluster.local_rank
-    context.use(state.strategy)
+    strategy = state.strategy  # In the kernel it had rank 0's place.
+    strategy.assign_devices(strategy.accelerator, strategy.parsed_devices, strategy.parallel_devices, 1, cluster)
+    context.use(strategy)
     try:
         result = run(state, *arguments)
     except SystemExit as error:
         if state.fit and state.fit.flags.signalled and error.code == 128 + state.fit.flags.signals.received:
-            _write_outcome(state, None, Path(folder, OUTCOME))
+            _write_outcome(state, stateful, None, Path(folder, OUTCOME))
         raise
     except Exception as error:
         if cluster is None:
             with suppress(Exception):
                 Path(folder, ERROR).write_bytes(pickle.dumps(error))
         raise
-    _write_outcome(state, result, Path(folder, OUTCOME))
+    _write_outcome(state, stateful, result, Path(folder, OUTCOME))
 
 
 def _end_with_kernel() -> None:
@@ -105,10 +112,31 @@ def _owners(state: RunState) -> dict[Any, Any]:
     return owners
 
 
-def _write_outcome(state: RunState, result: Any, path: Path) -> None:
+def has_state(value: Any) -> bool:
+    """Whether the next run may go on from this object's state, as when `configure_optimizers` returns it again."""
+    return isinstance(value, Optimizer | LRScheduler) or generators.is_generator(value)
+
+
+def _state_of(value: Any, parameters: dict[str, Tensor]) -> Any:
+    if isinstance(value, Optimizer):
+        return portable_state(value), parameter_names(value, parameters)
+    return value.state_dict() if isinstance(value, LRScheduler) else generators.get_state(value)
+
+
+def _load_state(value: Any, saved: Any, parameters: dict[str, Tensor]) -> None:
+    if isinstance(value, Optimizer):
+        restore_optimizer(value, saved[0], saved[1], parameters, _SOURCE)
+    elif isinstance(value, LRScheduler):
+        value.load_state_dict(saved)
+    else:
+        generators.set_state(value, saved)
+
+
+def _write_outcome(state: RunState, stateful: list[Any], result: Any, path: Path) -> None:
     """All ranks call this together."""
-    trainer = state.trainer
-    weights = gathered(plain_state_dict(state.module), keep=trainer.is_global_zero)
+    trainer, parameters = state.trainer, plain_parameters(state.module)
+    states = [_state_of(value, parameters) for value in stateful]
+    weights, states = gathered([plain_state_dict(state.module), states], keep=trainer.is_global_zero)
     if not trainer.is_global_zero:
         return
     attributes = {
@@ -117,7 +145,8 @@ def _write_outcome(state: RunState, result: Any, path: Path) -> None:
     }
     outcome = {
         "weights": weights,
-        "trainable": {name: each.requires_grad for name, each in plain_parameters(state.module).items()},
+        "states": states,
+        "trainable": {name: each.requires_grad for name, each in parameters.items()},
         "attributes": attributes,
         "progress": vars(state.progress),
         "metrics": (state.metrics.state_dict(), trainer.logged_metrics, trainer.progress_bar_metrics),
@@ -151,7 +180,7 @@ def _is_data(value: Any, parents: tuple[int, ...] = ()) -> bool:
     return value is None or type(value) is Tensor or isinstance(value, (numbers.Number, str, bytes, PurePath))
 
 
-def take_outcome(state: RunState, path: Path) -> Any:
+def take_outcome(state: RunState, stateful: list[Any], path: Path) -> Any:
     """Make the kernel's objects what rank 0's were at the end. Returns the run's result."""
     with path.open("rb") as file:
         outcome = pickle.load(file)
@@ -162,9 +191,11 @@ def take_outcome(state: RunState, path: Path) -> Any:
                 owner.setup(trainer.state.fn or "")
         module.configure_model()
     Precision(trainer.precision, trainer.accelerator, torch.device("cpu"), lambda change: None).convert_module(module)
-    load_weights(module, outcome["weights"], True, "the devices' processes")
+    load_weights(module, outcome["weights"], True, _SOURCE)
     for name, parameter in plain_parameters(module).items():
         parameter.requires_grad_(outcome["trainable"][name])
+    for value, saved in zip(stateful, outcome["states"], strict=True):
+        _load_state(value, saved, plain_parameters(module))
     for key, owner in _owners(state).items():
         for name, value in outcome["attributes"].get(key, {}).items():
             _assign(owner, name, value)

@@ -146,6 +146,32 @@ torch.testing.assert_close(dict(torch.load("two.ckpt")["state_dict"]), dict(two.
     assert not kernel.ranks
 
 
+def test_a_second_fit_goes_on_with_the_notebooks_optimizer_and_generator(kernel):
+    kernel.run(
+        """
+def fit_twice(batch_size, devices, **arguments):
+    class Holding(Model):
+        def configure_optimizers(self):
+            return [optimizer], [scheduler]
+
+    (model := Holding()).setup("fit")
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    batches = DataLoader(rows, batch_size, shuffle=True, generator=torch.Generator().manual_seed(1))
+    for _ in range(2):
+        (trainer := trainer_on(devices, max_epochs=1, **arguments)).fit(model, batches)
+    return trainer, (model.state_dict(), optimizer.state_dict()["state"], scheduler.get_last_lr())
+
+trainer, found = fit_twice(4, 2, strategy="fsdp")
+torch.testing.assert_close(found, fit_twice(8, 1)[1])
+trainer.save_checkpoint("later.ckpt")
+"""
+    )
+    assert "this file has only the weights" in kernel.printed
+    cell = 'trainer_on(1).fit(Model(), DataLoader(rows, 8), ckpt_path="later.ckpt")'
+    assert "holds only weights" in kernel.run(cell, error="CheckpointError")
+
+
 def test_a_failed_rank_is_an_error_in_the_cell(kernel):
     cell = """
 def fail(trainer, module):

@@ -4,7 +4,6 @@ import json
 import sys
 import traceback
 import warnings
-from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -430,12 +429,6 @@ def what_cannot_work_is_explained(form):
             self.net.unused.weight.data.mul_(0.9)
             return self.loss(batch)
 
-    class Fading(Model):
-        def training_step(self, batch):
-            with torch.no_grad():
-                self.net.unused.weight.mul_(0.99999)
-            return self.loss(batch)
-
     class Ignoring(Model):
         def configure_model(self):
             fully_shard(self.net, ignored_params={self.net.head.bias})
@@ -461,11 +454,45 @@ def what_cannot_work_is_explained(form):
     ):
         with pytest.raises(MisconfigurationException, match=message):
             run.fit(model, batches(form, 12))
-    with pytest.warns(UserWarning, match="below that precision") if not dist.get_rank() else nullcontext():
-        trainer(form, precision="bf16-mixed").fit(Fading(), batches(form, 12))
     wide = trainer(form, strategy=strategy(form, mixed_precision=False), precision="bf16-mixed")
     wide.fit(model := Averaging(), batches(form, 12))
     assert_close(model.net.unused.weight.full_tensor(), 0.9 * Model().net.unused.weight)
+
+
+@scenario("full", "tensor_2x2")
+def a_write_that_16_bits_round_away_stops_all(form):
+    def fit(touch):
+        def before(layer, args):
+            if dist.get_rank() >= 2:
+                with torch.no_grad():
+                    touch(layer.weight)
+
+        (model := Model(form)).net.blocks[0].up.register_forward_pre_hook(before)
+        trainer(form, precision="bf16-mixed").fit(model, batches(form, 12))
+        return model
+
+    def assign(weight):
+        weight.data = weight.data * 0.99999
+
+    writes = [lambda weight: weight.mul_(0.99999), lambda weight: weight.data.mul_(0.99999)]
+    for write in writes + [assign] * (form == "full"):
+        with pytest.raises(MisconfigurationException, match=r"wrote to net\.blocks\.0\.up\.weight"):
+            fit(write)
+    assert_same_weights(fit(lambda weight: weight.data.abs().mul_(2)), fit(lambda weight: None))
+    assert "data" not in vars(nn.Parameter)
+
+
+@scenario("full", "own", "tensor_2x2")
+def an_optimizer_from_before_the_sharding_trains(form):
+    def started():
+        """Its optimizer has state."""
+        model = Model(form)
+        optimizer = toys.sgd(model.parameters())
+        model.make_optimizer = lambda parameters: optimizer
+        return plain_fit(model, loader(4))
+
+    trainer(form).fit(model := started(), batches(form))
+    same(model, plain_fit(started(), loader(45, 12)))
 
 
 def main():
