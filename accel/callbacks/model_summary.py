@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from accel.callbacks.base import Callback
+from accel.engine.modes import keeping_modes
 from accel.errors import MisconfigurationException
 from accel.notices import notice, printable, warn
 
@@ -75,7 +76,6 @@ def _shapes(module: "Module", layers: dict[str, torch.nn.Module]) -> dict[str, t
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(module.device, module.dtype if tensor.is_floating_point() else None)
 
-    modes = [(layer, layer.training) for layer in module.modules()]
     hooks = [
         layer.register_forward_hook(recorder(name))
         for name, layer in layers.items()
@@ -84,9 +84,9 @@ def _shapes(module: "Module", layers: dict[str, torch.nn.Module]) -> dict[str, t
     from lightning_utilities.core.apply_func import apply_to_collection
 
     try:
-        module.eval()
         example = apply_to_collection(example, torch.Tensor, placed)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with keeping_modes(module), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            module.eval()
             if isinstance(example, dict):
                 module(**example)
             else:
@@ -96,8 +96,6 @@ def _shapes(module: "Module", layers: dict[str, torch.nn.Module]) -> dict[str, t
     finally:
         for hook in hooks:
             hook.remove()
-        for layer, training in modes:
-            layer.training = training
     return shapes
 
 

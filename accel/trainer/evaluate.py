@@ -1,6 +1,5 @@
 """The loops that change no weights: validation, test and prediction."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
@@ -14,6 +13,7 @@ from accel.data.batches import compact, move_batch
 from accel.data.loaders import flatten
 from accel.data.samplers import epoch_set_first
 from accel.data.stream import Stream
+from accel.engine.modes import keeping_modes
 from accel.errors import MisconfigurationException
 from accel.trainer.accumulators import LOADER_MARK, Accumulators, close
 from accel.trainer.calls import with_loader_index
@@ -166,30 +166,15 @@ def _run_loader(
                 yield output
 
 
-def _set_mode(layer: torch.nn.Module, training: bool) -> None:
-    """Through its own methods, where it may do more, as LoRA's layers take their update out of the weight."""
-    if inspect.signature(layer.train).parameters:
-        layer.train(training)
-    else:
-        (layer.train if training else layer.eval)()
-    layer.training = training
-
-
 @contextmanager
 def _evaluation_mode(run: "RunState", phase: str) -> Iterator[None]:
     module = run.module
     # Tensors made in inference mode cannot be trained on or sharded later, so `fit` and FSDP do without it.
     infers = run.inference_mode and run.trainer.accelerator.supports_inference_mode
     infers = infers and run.trainer.state.fn != "fit" and not run.strategy.sharded
-    # `train` reaches a shared layer through each of its parents, so it is listed after each.
-    modes = [(layer, layer.training) for _, layer in module.named_modules(remove_duplicate=False)]
-    getattr(module, f"on_{phase}_model_eval")()
-    try:
+    with keeping_modes(module):
+        getattr(module, f"on_{phase}_model_eval")()
         with torch.inference_mode() if infers else torch.no_grad():
             yield
-    finally:
-        for layer, training in modes:
-            if layer.training != training:
-                _set_mode(layer, training)
     if phase != "predict":
         getattr(module, f"on_{phase}_model_train")()

@@ -86,6 +86,12 @@ def test_a_layer_with_its_own_train_method_trains_after_validation():
     assert_same_weights(fitted(Validated(middle=Merging), loader(), loader(8), max_epochs=2), expected, 1e-6)
 
 
+def test_a_layer_with_its_own_train_method_trains_after_the_summary():
+    (model := Regression(middle=Merging)).example_input_array = torch.ones(1, 4)
+    fitted(model, loader(), enable_model_summary=True)
+    assert_same_weights(model, fitted(Regression(middle=Merging), loader()))
+
+
 class HoldingItsAverage(Validated):
     def __init__(self):
         super().__init__(middle=partial(nn.BatchNorm1d, 8))
