@@ -1,5 +1,6 @@
 """Freezing layers before training, and releasing them on a schedule."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -135,7 +136,7 @@ class BackboneFinetuning(BaseFinetuning):
         backbone_initial_ratio_lr: The backbone's first rate, as a share of the first group's.
         backbone_initial_lr: That rate itself, in place of the share.
         should_align: Keep the rate from rising past the first group's.
-        initial_denom_lr: Has no effect, since the first rate is always known.
+        initial_denom_lr: Refused if it asks for another first rate than the two above, which alone set it.
         train_bn: Whether the backbone's batch norms may join the new group.
         verbose: Report both rates in each epoch.
         rounding: The decimals in that report.
@@ -161,6 +162,13 @@ class BackboneFinetuning(BaseFinetuning):
         self.should_align, self.initial_denom_lr, self.train_bn = should_align, initial_denom_lr, train_bn
         self.verbose, self.rounding = verbose, rounding
         self.previous_backbone_lr: float | None = None
+        agrees = backbone_initial_lr is not None or math.isclose(initial_denom_lr * backbone_initial_ratio_lr, 1)
+        is_unread = type(self).finetune_function is BackboneFinetuning.finetune_function
+        if initial_denom_lr != 10 and is_unread and not agrees:
+            raise MisconfigurationException(
+                f"BackboneFinetuning does not divide by initial_denom_lr={initial_denom_lr}, and nor does Lightning's. "
+                f"Pass backbone_initial_ratio_lr=1/{initial_denom_lr} for that rate, or leave it out for Lightning's."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"previous_backbone_lr": self.previous_backbone_lr}
@@ -178,9 +186,7 @@ class BackboneFinetuning(BaseFinetuning):
         # A run may also be resumed, with this callback added, after the epoch has passed.
         if epoch == self.unfreeze_backbone_at_epoch or self.previous_backbone_lr is None:
             rate = head * self.backbone_initial_ratio_lr if rate is None else rate
-            self.unfreeze_and_add_param_group(
-                _backbone(pl_module), optimizer, rate, self.initial_denom_lr, self.train_bn
-            )
+            self.unfreeze_and_add_param_group(_backbone(pl_module), optimizer, rate, train_bn=self.train_bn)
         else:
             rate = self.previous_backbone_lr * self.lambda_func(epoch + 1)
             optimizer.param_groups[-1]["lr"] = rate = min(rate, head) if self.should_align else rate

@@ -29,8 +29,8 @@ class WriteInterval(str, Enum):
 class BasePredictionWriter(Callback):
     """Subclass it to write predictions out. Each rank is given its own share, and no sample is in two.
 
-    The indices that it passes are empty, with a warning, for a list, an iterable dataset, or a DataLoader with an
-    `__iter__` of its own.
+    The indices that it passes are empty, with a warning, for a list of batches, an iterable dataset, or a
+    DataLoader with an `__iter__` of its own.
 
     Args:
         write_interval: "batch" calls `write_on_batch_end`, "epoch" calls `write_on_epoch_end`, and "batch_and_epoch"

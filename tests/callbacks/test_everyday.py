@@ -120,6 +120,16 @@ def test_a_writers_indices_name_its_samples(options):
     assert torch.equal(torch.vstack(made.epoch[0]), dataset(11).tensors[0][indices])
 
 
+def test_a_writers_indices_are_by_loader():
+    class Any(Model):
+        def predict_step(self, batch, batch_idx, dataloader_idx):
+            return batch[0]
+
+    trainer(callbacks=[made := writer(accel)]).predict(Any(), [loader(3, 2), loader(4, 3)])
+    assert made.epoch[1] == [[[0, 1], [2]], [[0, 1, 2], [3]]]
+    assert [batch[1:] for batch in made.batches] == [([0, 1], 0, 0), ([2], 1, 0), ([0, 1, 2], 0, 1), ([3], 1, 1)]
+
+
 def test_a_writer_is_told_where_there_are_no_indices():
     with pytest.warns(UserWarning, match="batch indices are empty"):
         trainer(callbacks=[made := writer(accel)]).predict(Model(), data.DataLoader(Rows(dataset(3)), batch_size=2))
@@ -197,6 +207,7 @@ def test_fit_loop_lets_a_run_go_on_and_refuses_what_would_do_nothing():
         (lambda: GradientAccumulationScheduler({0: 0}), "batches from 1"),
         (lambda: train(GradientAccumulationScheduler({0: 2}), accumulate_grad_batches=3), "Drop one"),
         (lambda: train(GradientAccumulationScheduler({0: 2}), global_batch_size=8), "global_batch_size"),
+        (lambda: BackboneFinetuning(initial_denom_lr=100), "backbone_initial_ratio_lr=1/100"),
         (lambda: train(BackboneFinetuning(), model=Validated()), "`backbone`"),
         (lambda: writer(accel, "step"), "batch_and_epoch"),
         (lambda: CombinedLoader([], "minsize"), "Did you mean 'min_size'"),
