@@ -39,6 +39,8 @@ class FSDPStrategy(DDPStrategy):
 
     A policy is a set of module classes or class names, or a function of a module.
 
+    The policies of `torch.distributed.fsdp.wrap` work too.
+
     Args:
         auto_wrap_policy: The blocks that are gathered one at a time. By default those that the module has sharded
             itself, or else the members of the outermost `ModuleList`s and `Sequential`s.
@@ -51,7 +53,9 @@ class FSDPStrategy(DDPStrategy):
             each node.
         cpu_offload: True, or torch's `CPUOffload`, keeps the shards on the CPU.
         mixed_precision: By default it follows `precision`; False gathers float32. Or torch's `MixedPrecisionPolicy` or
-            `MixedPrecision`, or a dict with `param_dtype` and `reduce_dtype`.
+            `MixedPrecision`, or a dict with `param_dtype` and `reduce_dtype`. 16-bit weights are cast back to float32
+            for torch's norms, parametrizations, `Bilinear` and `EmbeddingBag`, and for a linear layer or convolution
+            that is called with autocast off. A hook's call of the module runs under autocast too.
         activation_checkpointing: Another name for `activation_checkpointing_policy`.
         use_orig_params: Refused if False: parameters are never flattened.
         **kwargs: As for `DDPStrategy`.

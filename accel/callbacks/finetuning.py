@@ -23,7 +23,12 @@ _STATISTICS_KEY = "accel_tracks_running_stats"
 
 
 class BaseFinetuning(Callback):
-    """Override `freeze_before_training` and `finetune_function`. Give the optimizer only the unfrozen parameters."""
+    """Override `freeze_before_training` and `finetune_function`. Give the optimizer only the unfrozen parameters.
+
+    A scheduler that keeps a value for each group, such as `LambdaLR`, does not know the added ones. Unlike in
+    Lightning, a resumed run has the unfrozen layers as they were, and parameters are told apart by identity, not by
+    their values.
+    """
 
     _in_lightnings_groups: Collection[str] = ()
 
