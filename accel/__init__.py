@@ -1,6 +1,8 @@
 """A Lightning-style PyTorch trainer for people whose hardware changes."""
 
+import gc
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -66,11 +68,25 @@ _PACKAGES = {
 }
 
 
+def _load(name: str) -> Any:
+    """Import with the garbage collector paused. It would walk all of torch's objects several times, to free nothing."""
+    if name in sys.modules or not gc.isenabled():
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        if not gc.get_freeze_count():  # Else the program has frozen objects of its own, which must stay so.
+            gc.freeze()
+            gc.unfreeze()  # The pair moves the new objects to the oldest generation without a walk.
+        gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(f"accel.{_HOMES[name]}"), name)
+        return getattr(_load(f"accel.{_HOMES[name]}"), name)
     if name in _PACKAGES:
-        return import_module(f"accel.{name}")
+        return _load(f"accel.{name}")
     if name == "pytorch":  # Lightning code says `L.pytorch.callbacks`.
         return import_module("accel")
     raise AttributeError(f"module 'accel' has no attribute {name!r}")

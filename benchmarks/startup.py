@@ -14,7 +14,8 @@ from benchmarks.timing import race
 def main(accelerator: str, rounds: int) -> None:
     compileall.compile_dir(Path(accel.__file__).parent, quiet=1)  # As pip has done for torch; editable installs wait.
     compileall.compile_dir(Path(accel.strategies.__file__).parent, quiet=1)
-    commands = {code: ["-c", code] for code in ("import torch", "from accel import Trainer")}
+    imports = "import torch", "from accel import Trainer", "import torch; from accel import Trainer"
+    commands = {code: ["-c", code] for code in imports}
     if find_spec("lightning"):
         commands["from lightning import Trainer"] = ["-c", "from lightning import Trainer"]
     commands["accel --help"] = ["-m", "accel", "--help"]

@@ -197,3 +197,19 @@ def test_start_up_imports_nothing_that_sits_on_top():
     unwanted = (*(f"accel.{name}" for name in ON_TOP), "lightning.", "rich", "omegaconf", "torch._dynamo")
     assert "accel.trainer.trainer" in loaded
     assert not [name for name in loaded if name.startswith(unwanted)]
+
+
+def test_imports_leave_the_garbage_collector_as_the_program_set_it():
+    code = """
+import gc, accel
+accel.Callback
+print(gc.isenabled())
+own = [[]]
+gc.freeze()
+accel.Trainer
+print(gc.isenabled(), not any(each is own for each in gc.get_objects()))
+gc.disable()
+accel.Engine
+print(gc.isenabled())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "True", "True", "False"]
