@@ -312,6 +312,7 @@ _TRACING = {
     "use_recursive_dict_tags_for_guards": False,
     "use_numpy_random_stream": True,  # Else NumPy's draws would come from torch's generator.
     "allow_unspec_int_on_nn_module": True,  # A counter on a module becomes an input once it has changed.
+    "use_lamba_guard_for_object_aliasing": False,  # torch's spelling. Else Python, not C++, checks each parameter.
     "record_runtime_overhead": False,  # Marks for the profiler, set at every call.
 }
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 
@@ -20,6 +21,9 @@ class Dealing(NamedTuple):
         return min(self.lanes, self.window - position % self.window) if self.window else self.lanes
 
     def sizes_from(self, position: int) -> Iterator[int]:
+        return self._sizes_within_windows(position) if self.window else repeat(self.lanes)
+
+    def _sizes_within_windows(self, position: int) -> Iterator[int]:
         while True:
             size = self.size_at(position)
             position += size
