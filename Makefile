@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-PYTEST := $(BIN)/python -m pytest
+# The number of pytest's worker processes. With 0 it runs the tests itself.
+export WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
+
+# Most files of the packages are never imported. So installs compile nothing, and imports keep what they compile.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-xla test-newest test-vgf test-ecosystem test-cluster lint docs bench
 
@@ -9,10 +14,10 @@ demo: .venv/.core
 	$(BIN)/accel fit text
 
 test: .venv/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "not slow and not xla and not vgf and not ecosystem and not cluster"
+	$(PYTEST) -m "not slow and not xla and not vgf and not ecosystem and not cluster"
 
 test-slow: .venv/.dev
-	$(PYTEST) -n 2 --dist loadfile -m "slow and not xla and not vgf and not ecosystem and not cluster"
+	$(PYTEST) -m "slow and not xla and not vgf and not ecosystem and not cluster"
 
 test-xla:
 	bash scripts/test-xla.sh
@@ -43,8 +48,10 @@ bench: .venv/.dev
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e .
+	$(BIN)/python -c "import accel.trainer.trainer, torch._dynamo"  # Compiles what every run imports.
 	touch $@
 
-.venv/.dev: .venv/.core
+.venv/.dev: .venv/.core scripts/spare_gc.py
 	$(INSTALL) -e ".[dev]"
+	$(BIN)/python scripts/spare_gc.py
 	touch $@

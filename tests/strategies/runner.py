@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(__file__).with_name("program.py")
@@ -80,6 +81,26 @@ def run_together(commands, stdin="", limit=150):
         assert not alive, f"{alive} did not end:\n{result.output}"
         assert not list(Path(scratch).glob("accel-*")), f"the store was left behind:\n{result.output}"
         return result
+
+
+def run_in(folder, arguments, limit=150):
+    """`run` for a fixture that outlives a test's folder. Returns the result and the records."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return run_together([(arguments, {})], limit=limit), records()
+
+
+class Scenarios:
+    """One launch of a program whose ranks each record "passed", or a traceback, under each scenario's name."""
+
+    def __init__(self, folder, arguments, ranks):
+        result, self.records = run_in(folder, arguments, limit=500)
+        self.output = result.output
+        assert len(self.records) == ranks, self.output
+
+    def check(self, name):
+        for record in self.records:
+            assert record.get(name) == "passed", record.get(name, self.output[-3000:])
 
 
 def _start(arguments, variables, stdin, log):

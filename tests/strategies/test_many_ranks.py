@@ -1,7 +1,6 @@
 """The count, size and order of a step's collectives at 1,024 ranks. See many_ranks.py for the steps."""
 
 import json
-import os
 
 import pytest
 
@@ -12,12 +11,8 @@ LAYER = 16 * 17
 
 @pytest.fixture(scope="module")
 def traffic(tmp_path_factory):
-    before, folder = os.getcwd(), tmp_path_factory.mktemp("many_ranks")
-    os.chdir(folder)
-    try:
-        result = runner.run(["-m", "tests.strategies.many_ranks"])
-    finally:
-        os.chdir(before)
+    folder = tmp_path_factory.mktemp("many_ranks")
+    result, _ = runner.run_in(folder, ["-m", "tests.strategies.many_ranks"])
     assert result.status == 0, result.output
     return json.loads((folder / "traffic.json").read_text())
 
