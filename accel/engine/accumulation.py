@@ -70,16 +70,30 @@ class Window:
     def may_leave_unread(self) -> bool:
         """Whether a batch inside the window can go backward before the host knows its weight."""
         strategy, topology = self._strategy, self._step.topology
-        if self._overflows_easily or self.weighs_gradients:
+        if (self.weighs_gradients and not self._may_weigh_gradients()) or (self._overflows_easily and strategy.sharded):
             return False
         # Another rank's gradients may flow through this rank's graph, and must not be masked with its own.
         is_shared = strategy.shares_statistics or strategy.needs_every_rank or topology.replicas < topology.world_size
         return topology.world_size == 1 or not (is_shared or self._must_agree())
 
     def backward_unread(self, loss: Tensor, weight: Tensor, parameters: list[Tensor]) -> None:
-        self._raise_unit(parameters, self._last_unit or self._unit or 1.0)
-        with self._unread.backward(weight, self._strategy.backward_parameters(parameters)):
-            self._step.backward(loss * (weight / (self.size * self._unit)), parameters, True, None)
+        if self._overflows_easily:
+            share = self._raise_unread_unit(parameters, weight)
+        else:
+            self._raise_unit(parameters, self._last_unit or self._unit or 1.0)
+            share = weight / self._unit
+        trained = self._strategy.backward_parameters(parameters)
+        with self._unread.backward(weight, trained, share if self.weighs_gradients else None):
+            weighted = loss / self.size if self.weighs_gradients else loss * (share / self.size)
+            self._step.backward(weighted, parameters, True, None)
+
+    def _raise_unread_unit(self, parameters: list[Tensor], weight: Tensor) -> Tensor:
+        """`_raise_unit` on the device, for float16, which has no room for a guessed unit. Returns weight / unit."""
+        before = torch.stack([weight.new_full((), self._unit), *self._unread.weights]).max()
+        unit = torch.maximum(before, weight)
+        if self._unit or self._unread:
+            scale_gradients(parameters, torch.where(before > 0, before / unit, 1))
+        return torch.where(unit > 0, weight / unit, 0)
 
     def read(self, weight: Tensor | None = None) -> float:
         """Count the unread weights. The value of `weight` comes with the same wait for the device."""
@@ -88,6 +102,8 @@ class Window:
         value = 0.0 if weight is None else numbers.pop()
         for number in numbers:
             self.weight += number
+        if self._overflows_easily:
+            self._unit = max([self._unit, *numbers])
         return value
 
     def _raise_unit(self, parameters: list[Tensor], usual: float) -> None:

@@ -19,12 +19,19 @@ class UnreadWeights:
     def __bool__(self) -> bool:
         return bool(self._batches)
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for weight, _ in self._batches]
+
     def clear(self) -> None:
         self._batches, self._without_gradient = [], set()
 
     @contextmanager
-    def backward(self, weight: Tensor, parameters: list[Tensor]) -> Iterator[None]:
-        """Surrounds a pass. If the weight is zero, the loss may be NaN, and multiplying by zero would keep that."""
+    def backward(self, weight: Tensor, parameters: list[Tensor], share: Tensor | None) -> Iterator[None]:
+        """Surrounds a pass, whose gradients count `share` times if that is given.
+
+        If the weight is zero, the loss may be NaN, and multiplying by zero would keep that.
+        """
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         if self._drops_gradients and not self._batches:
             self._without_gradient = {parameter for parameter in trained if parameter.grad is None}
@@ -36,6 +43,7 @@ class UnreadWeights:
             if gradient is None:  # An autograd Function may give a parameter none.
                 return None
             reached.add(parameter)
+            gradient = gradient if share is None else gradient * share
             if not gradient.is_sparse:
                 return gradient.masked_fill(is_zero, 0)
             gradient = gradient.coalesce()
@@ -49,7 +57,7 @@ class UnreadWeights:
 
     def read(self, *others: Tensor) -> list[float]:
         """The weights so far, then `others`, with one wait for the device."""
-        weights = torch.stack([*(weight for weight, _ in self._batches), *others]).tolist()
+        weights = torch.stack([*self.weights, *others]).tolist()
         counted = (reached for (_, reached), weight in zip(self._batches, weights, strict=False) if weight)
         for parameter in self._without_gradient.difference(*counted):
             parameter.grad = None
