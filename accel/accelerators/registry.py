@@ -134,6 +134,11 @@ def stand_in_for(request: str | Accelerator) -> Accelerator | None:
     return in_place_of_cuda if type(request) is CUDAAccelerator else None
 
 
+def unused_simulation(chosen: Accelerator) -> str | None:
+    """The name of the device that this process simulates, where `chosen` is not that one."""
+    return None if chosen.simulated else next((name for name, cls in _registered.items() if cls.simulated), None)
+
+
 def describe() -> list[dict[str, Any]]:
     """A row for each accelerator. This asks the devices for their names and memory, so it may initialise them."""
     rows = []

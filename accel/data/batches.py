@@ -27,7 +27,6 @@ def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
 def move_batch(batch: Any, device: torch.device, move_tensor: Callable[[Tensor], Tensor] | None = None) -> Any:
     """Move the tensors, and the objects that move themselves, such as a `PackedSequence`.
 
-
     `move_tensor` is called on each tensor in place of its `to`.
     """
     if type(batch) is list and move_tensor is None and all(type(item) is Tensor for item in batch):
@@ -60,7 +59,12 @@ class _Rerouting(TorchFunctionMode):
         if getattr(func, "__name__", "") == "to" and isinstance(args[0], Tensor) and args[0].is_cpu:
             target = args[1] if len(args) > 1 else kwargs.get("device")
             if isinstance(target, (str, torch.device)) and str(target) in self._names:
-                args = (self._move_tensor(args[0]), *args[1:])
+                tensor = args[0]
+                is_dense = tensor.layout == torch.strided and not tensor.is_nested
+                # The mover does not wait for its copy, and after a blocking `to` the caller may refill the buffer.
+                if not kwargs.get("non_blocking") and is_dense and tensor.is_pinned():
+                    tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+                args = (self._move_tensor(tensor), *args[1:])
         return func(*args, **kwargs)
 
 

@@ -32,7 +32,7 @@ class Plan:
     compile_backend: str | None
     simulated: bool
     settings: tuple[str, ...] = ()
-    """What the accelerator changes for the whole process."""
+    """What the accelerator changes for the whole process, and a simulation that goes unused."""
 
     def as_dict(self) -> dict[str, Any]:
         changes = [asdict(change) for change in self.changes]
@@ -93,6 +93,9 @@ def make_plan(
     if compile and hardware.compile_backend != Accelerator.compile_backend:
         reason = f"the compile backend for {hardware.name()}"
         changes.append(Change("compile", Accelerator.compile_backend, hardware.compile_backend, reason))
+    settings = hardware.process_settings()
+    if unused := accelerators.unused_simulation(hardware):
+        settings = [f"the simulated {unused} is not used; to rehearse on it, set accelerator to 'auto'", *settings]
     plan = Plan(
         accelerator=hardware.name(),
         devices=tuple(map(str, chosen)),
@@ -104,7 +107,7 @@ def make_plan(
         loss_scaling=name == "16-mixed",
         compile_backend=hardware.compile_backend if compile else None,
         simulated=hardware.simulated,
-        settings=tuple(hardware.process_settings()),
+        settings=tuple(settings),
     )
     return plan, splitter
 

@@ -15,6 +15,11 @@ from accel.migration.report import is_script
 from accel.migration.state import Migration
 
 _ARCHITECTURES = (50, 60, 70, 75, 80, 86, 89, 90, 100, 120)
+_UNKNOWN_PROPERTIES = (
+    *("is_integrated", "is_multi_gpu_board", "clock_rate", "memory_clock_rate", "memory_bus_width", "L2_cache_size"),
+    *("shared_memory_per_block", "shared_memory_per_block_optin", "shared_memory_per_multiprocessor"),
+    *("regs_per_multiprocessor", "max_threads_per_block", "pci_bus_id", "pci_device_id", "pci_domain_id"),
+)
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
 
 for _name, _answer in {"is_available": True, "cudart": None, "ipc_collect": None, "current_blas_handle": 0}.items():
@@ -76,7 +81,16 @@ def _set_device(m: Migration, device: Any) -> None:
     if m.index is None:  # A Gaudi process keeps the first card that it chooses.
         m.accelerator.select_device([index % len(m.target.devices)], 0)
     m.index = index
-    m.accelerator.setup_device(m.target.device(index))
+    _make_current(m, index)
+
+
+def _make_current(m: Migration, index: int) -> None:
+    device = m.target.device(index)
+    # Setting XLA up seeds it, and a block entered in each step would then draw the same numbers in each.
+    state = m.accelerator.get_rng_state(device) if m.target.type == "xla" else None
+    m.accelerator.setup_device(device)
+    if state is not None:
+        m.accelerator.set_rng_state(state, device)
 
 
 @replaces("torch.cuda.device")
@@ -85,12 +99,12 @@ def _device(m: Migration, device: Any) -> Iterator[None]:
     chosen, previous = m.index, m.current_index()
     if (index := _index(m, device)) >= 0:
         m.index = index
-        m.accelerator.setup_device(m.target.device(index))
+        _make_current(m, index)
     try:
         yield
     finally:
         m.index = chosen
-        m.accelerator.setup_device(m.target.device(previous))
+        _make_current(m, previous)
 
 
 @replaces("torch.cuda.device_of")
@@ -125,17 +139,18 @@ def _is_tf32_supported(m: Migration) -> bool:
 
 @replaces("torch.cuda.get_device_properties")
 def _get_device_properties(m: Migration, device: Any = None) -> SimpleNamespace:
-    major, minor = _get_device_capability(m)
+    name, (major, minor) = _get_device_name(m, device), _get_device_capability(m)
     return SimpleNamespace(
-        name=_get_device_name(m, device),
+        name=name,
         major=major,
         minor=minor,
         total_memory=_stats(m, device).get("memory_total", 0),
         multi_processor_count=1,
         max_threads_per_multi_processor=2048,
         warp_size=32,
-        is_integrated=0,
-        is_multi_gpu_board=0,
+        gcnArchName=name,
+        uuid=f"{m.target.name}-{_index(m, device)}",
+        **dict.fromkeys(_UNKNOWN_PROPERTIES, 0),
     )
 
 
@@ -202,6 +217,18 @@ def watch_backend_flags(m: Migration, undo: ExitStack) -> None:
 
     watch("torch.backends.cudnn", type(torch.backends.cudnn))
     watch("torch.backends.cuda.matmul", type(torch.backends.cuda.matmul))
+
+
+def allow_transformers_tf32(undo: ExitStack) -> None:
+    """`torch.version.cuda` stays None, or libraries would load CUDA's binaries. `tf32=True` only needs it not to be."""
+    members = vars(torch.version)
+
+    def read(_: Any) -> str | None:
+        return members["cuda"] or ("12.8" if sys._getframe(1).f_code.co_name == "is_torch_tf32_available" else None)
+
+    version = property(read, lambda _, value: members.update(cuda=value))
+    undo.callback(setattr, torch.version, "__class__", type(torch.version))
+    torch.version.__class__ = type("module", (type(torch.version),), {"cuda": version})
 
 
 # Memory

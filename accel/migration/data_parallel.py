@@ -1,16 +1,19 @@
 """The wrappers that came before DistributedDataParallel: `nn.DataParallel`, and apex's own."""
 
 import inspect
-from collections.abc import Mapping
+import sys
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.parallel import comm
+from torch.nn.parallel._functions import Broadcast, Gather, Scatter
 
 from accel.migration.distributed import allow_sync_batchnorm
-from accel.migration.patches import replaces, wraps
+from accel.migration.patches import assign, replaces, wraps
 from accel.migration.state import Migration, current
 from accel.notices import notice
 
@@ -44,22 +47,50 @@ def _forward(m: Migration, call: str, original: Any, self: Any, /, *args: Any, *
     """The shares run in turn: scripts count on a result for each device, and batch norm on a share's statistics."""
     if not self.device_ids:
         return original(self, *args, **kwargs)
-    device, count = m.device(self.device_ids[0]), len(self.device_ids)
-    args, kwargs = apply_to_collection((args, kwargs), Tensor, lambda tensor: tensor.to(self.src_device_obj))
-    if count == 1:
-        return self.module(*args, **kwargs)
-    lengths: list[int] = []
-    apply_to_collection((args, kwargs), Tensor, lambda tensor: lengths.append(len(tensor.chunk(count, self.dim))))
-    shares = [
-        apply_to_collection((args, kwargs), Tensor, lambda tensor, at=at: tensor.chunk(count, self.dim)[at])
-        for at in range(min(lengths, default=1))
-    ]
-    # Each replica starts from the same buffers, and only the first one's updates last.
-    copies = [{name: buffer.clone() for name, buffer in self.module.named_buffers()} for _ in shares[1:]]
-    results = [self.module(*shares[0][0], **shares[0][1])]
-    for buffers, share in zip(copies, shares[1:], strict=True):
-        results.append(torch.func.functional_call(self.module, buffers, *share))
-    return _gather(results, device, self.dim)
+    shares, keywords = self.scatter(args, kwargs, self.device_ids)  # Subclasses override each of these four.
+    shares, keywords = shares or ((),), keywords or ({},)
+    if len(self.device_ids) == 1:
+        return self.module(*shares[0], **keywords[0])
+    replicas = self.replicate(self.module, self.device_ids[: len(shares)])
+    return self.gather(self.parallel_apply(replicas, shares, keywords), self.output_device)
+
+
+@replaces("torch.nn.parallel.parallel_apply")
+def _apply_in_turn(m: Migration, modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> list[Any]:
+    calls = zip(modules, inputs, kwargs_tup or [{}] * len(modules), strict=True)
+    return [module(*(args if isinstance(args, (list, tuple)) else (args,)), **kw) for module, args, kw in calls]
+
+
+def keep_replicas_on_one_device(m: Migration, undo: ExitStack) -> None:
+    """torch's `scatter`, `gather` and `replicate` walk the containers, and leave the tensors to these."""
+
+    def scatter(devices: Any, sizes: Any, dim: int, tensor: Tensor) -> tuple[Tensor, ...]:
+        moved = tensor.to(_named(devices[0]))
+        if len(devices) == 1:
+            return (moved,)
+        # Copies, since views from one call cannot be changed in place.
+        return tuple(map(Tensor.clone, moved.split(sizes, dim) if sizes else moved.chunk(len(devices), dim)))
+
+    def gather(device: Any, dim: int, *tensors: Tensor) -> Tensor:
+        joined = torch.cat(tensors, dim) if tensors[0].dim() else torch.stack(tensors)
+        return joined.to(_named(device))
+
+    def share(devices: Any, *parameters: Tensor) -> tuple[Tensor, ...]:
+        return tuple(parameter.view_as(parameter) for _ in devices for parameter in parameters)
+
+    def copy(tensors: Any, devices: Any, buffer_size: int = 0) -> list[list[Tensor]]:
+        """Each replica starts from the same buffers, and only the first one's updates last."""
+        first = [tensor.detach() for tensor in tensors]
+        return [first, *([tensor.clone() for tensor in first] for _ in devices[1:])]
+
+    for kind, function in ((Scatter, scatter), (Gather, gather), (Broadcast, share)):
+        assign(undo, kind, "apply", staticmethod(function))
+    assign(undo, comm, "broadcast_coalesced", copy)
+    assign(undo, sys.modules[nn.DataParallel.__module__], "parallel_apply", partial(_apply_in_turn, m))
+
+
+def _named(device: Any) -> Any:
+    return device if not isinstance(device, int) else "cpu" if device < 0 else f"cuda:{device}"
 
 
 @replaces("torch.nn.parallel.data_parallel")
@@ -76,19 +107,6 @@ def _run_once(
     _data_parallel(m, "torch.nn.DataParallel", None, wrapper, module, device_ids, output_device, dim)
     args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
     return wrapper(*args, **(module_kwargs or {}))
-
-
-def _gather(results: list[Any], device: torch.device, dim: int) -> Any:
-    first = results[0]
-    if first is None:
-        return None
-    if isinstance(first, Tensor):
-        return (torch.cat(results, dim) if first.dim() else torch.stack(results)).to(device)
-    kind: Any = type(first)
-    if isinstance(first, Mapping):
-        return kind((key, _gather([result[key] for result in results], device, dim)) for key in first)
-    parts = [_gather(list(column), device, dim) for column in zip(*results, strict=True)]
-    return kind(*parts) if hasattr(first, "_fields") else kind(parts)
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):

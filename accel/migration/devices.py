@@ -97,6 +97,22 @@ def _place_fsdp(m: Migration, undo: ExitStack, fsdp: ModuleType) -> None:
         build(*args, **kwargs, **({} if device_id is None else {"device_id": device_id}))
 
     assign(undo, fsdp.FullyShardedDataParallel, "__init__", __init__)
+    if m.target.is_hpu:
+        _sum_shards(undo)
+
+
+def _sum_shards(undo: ExitStack) -> None:
+    """`fully_shard` reduces with AVG unless it is told to sum and divide, and Gaudi has no AVG."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    build = FSDPParamGroup.__init__
+
+    @functools.wraps(build)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        self.force_sum_reduction_for_comms = True
+
+    assign(undo, FSDPParamGroup, "__init__", __init__)
 
 
 def _follow_compiler(m: Migration, undo: ExitStack, variables: ModuleType) -> None:

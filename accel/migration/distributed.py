@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from accel.migration.patches import refusal, replaces, wraps
+from accel.migration.rules import REDUCTIONS
 from accel.migration.state import Migration, arrow
 from accel.strategies import batchnorm
 
@@ -99,6 +100,11 @@ def _is_nccl_available(m: Migration) -> bool:
     return m.target.backend is not None and dist.is_backend_available(m.target.backend)
 
 
+@replaces("torch.cuda.nccl.version")
+def _nccl_version(m: Migration) -> tuple[int, int, int]:
+    return 2, 27, 5  # Scripts read 2.10 and up as bfloat16 in collectives.
+
+
 @wraps("torch.distributed.barrier")
 def _barrier(
     m: Migration, call: str, original: Any, group: Any = None, async_op: bool = False, device_ids: Any = None, **kw: Any
@@ -108,21 +114,22 @@ def _barrier(
     return original(group, async_op, **kw)
 
 
-@wraps("torch.distributed.all_reduce")
-def _all_reduce(
-    m: Migration,
-    call: str,
-    original: Any,
-    tensor: torch.Tensor,
-    op: Any = None,
-    group: Any = None,
-    async_op: bool = False,
-) -> Any:
-    if op is not None and op == dist.ReduceOp.AVG and dist.get_rank(group) >= 0:
-        m.note(call)
-        tensor.detach().div_(dist.get_world_size(group))  # First, so that it holds for async_op and cannot overflow.
-        op = None
-    return original(tensor, dist.ReduceOp.SUM if op is None else op, group, async_op)
+@wraps(*(f"torch.distributed.{name}" for name in REDUCTIONS))
+def _reduce(m: Migration, call: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The division comes first, so that it holds for async_op and cannot overflow."""
+    if not any(isinstance(value, dist.ReduceOp) and value == dist.ReduceOp.AVG for value in (*args, *kwargs.values())):
+        return original(*args, **kwargs)
+    options = inspect.signature(original).bind(*args, **kwargs).arguments
+    if (rank := dist.get_rank(group := options.get("group"))) < 0:
+        return original(**options)
+    m.note(call)
+    size, options["op"] = dist.get_world_size(group), dist.ReduceOp.SUM
+    name = next(name for name in ("tensor", "input", "input_list") if name in options)
+    if call.endswith("all_reduce") or options.get("dst") == dist.get_rank() or options.get("group_dst") == rank:
+        options[name].detach().div_(size)
+    else:  # What receives no result stays as it is.
+        options[name] = apply_to_collection(options[name], torch.Tensor, lambda tensor: tensor.detach() / size)
+    return original(**options)
 
 
 @wraps("torch.nn.parallel.DistributedDataParallel")

@@ -77,7 +77,7 @@ def install(migration: Migration, undo: ExitStack) -> None:
             assign(undo, owner, name, _dispatcher(call, original))
 
     homes = {call.rpartition(".")[0] for call in views} | {f"torch.cuda.{name}" for name in _CUDA_MODULES}
-    homes |= {"torch.accelerator.memory", "torch.serialization"}
+    homes |= {"torch.accelerator.memory", "torch.serialization", "torch.nn.parallel.parallel_apply"}
     homes |= {"torch.distributed.distributed_c10d", "torch.distributed.device_mesh"}
     for home in sorted(homes):
         if home.startswith("torch.distributed") and not torch.distributed.is_available():

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from accel.migration.patches import provides, replaces, stand_in_class, wraps
-from accel.migration.state import Migration, arrow
+from accel.migration.patches import OBJECTS, REPLACEMENTS, provides, replaces, stand_in_class, wraps
+from accel.migration.state import Migration, arrow, current
 
 
 def _has_generator(m: Migration) -> bool:
@@ -104,3 +104,44 @@ def _generator(call: str, _: Migration) -> type:
         return torch.Generator(used)
 
     return stand_in_class(call, build, lambda value: isinstance(value, torch.Generator), torch.Generator)
+
+
+class DefaultGenerator(torch._C.Generator):
+    """Stands for a device's own generator. The migration's mode takes it out of the calls that it is passed to."""
+
+    index = 0
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda", self.index)
+
+    def manual_seed(self, seed: int) -> "DefaultGenerator":
+        with REPLACEMENTS["torch.cuda.device"](current(), self.index):
+            _manual_seed(current(), seed)
+        return self
+
+    def seed(self) -> int:
+        self.manual_seed(seed := secrets.randbits(62))
+        return seed
+
+    def initial_seed(self) -> int:
+        with REPLACEMENTS["torch.cuda.device"](current(), self.index):
+            return _initial_seed(current())
+
+    def get_state(self) -> torch.Tensor:
+        return _get_rng_state(current(), self.index)
+
+    def set_state(self, new_state: torch.Tensor) -> "DefaultGenerator":
+        _set_rng_state(current(), new_state, self.index)
+        return self
+
+    def clone_state(self) -> torch.Generator:
+        return OBJECTS["torch.Generator"](current())(self.device).set_state(self.get_state())
+
+
+@provides("torch.cuda.default_generators")
+def _default_generators(call: str, m: Migration) -> tuple[torch.Generator, ...]:
+    generators = tuple(DefaultGenerator() for _ in range(m.target.count))
+    for index, generator in enumerate(generators):
+        generator.index = index
+    return generators

@@ -33,6 +33,7 @@ TENSOR_TYPES = {
     "LongTensor": torch.int64,
     "ShortTensor": torch.int16,
 }
+REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single")
 NVML_ANSWERED = ("Init", "Shutdown", "DeviceGetCount", "DeviceGetHandleByIndex", "DeviceGetName", "DeviceGetMemoryInfo")
 NVML_CALLS = (
     *NVML_ANSWERED,
@@ -61,8 +62,8 @@ _REEXPORTED = re.compile(
     r"|(?<=^apex\.amp)\.(frontend|handle)|(?<=^apex\.normalization)\.fused_layer_norm(?=\.)"
     r"|(?<=^apex\.optimizers)\.fused_[a-z]+(?=\.)|(?<=\.amp)\.(autocast_mode|grad_scaler)(?=\.)"
     r"|(?<=^torch\.distributed)\.(distributed_c10d|device_mesh)(?=\.)|(?<=\.parallel)\.distributed(?=\.)"
-    r"|(?<=^torch\.nn\.parallel)\.data_parallel(?=\.)|(?<=^torch\.utils\.data)\.dataloader(?=\.)"
-    r"|(?<=^torch\.accelerator)\.memory(?=\.)"
+    r"|(?<=^torch\.nn\.parallel)\.(data_parallel|parallel_apply|replicate|scatter_gather)(?=\.)"
+    r"|(?<=^torch\.utils\.data)\.dataloader(?=\.)|(?<=^torch\.accelerator)\.memory(?=\.)"
 )
 _SYNONYMS = {
     "torch.amp.autocast": "torch.autocast",
@@ -132,6 +133,7 @@ def _tensors(t: Target) -> Iterator[Rule]:
     for name, dtype in (("half", torch.float16), ("bfloat16", torch.bfloat16), ("double", torch.float64)):
         yield Rule(f"torch.Tensor.{name}", MATCHED, f"Gives {short(t.dtypes.get(dtype, dtype))} on {t.name}.")
     yield Rule("torch.Tensor.type", MATCHED, f"Takes and returns the torch.cuda type names for tensors on {t.name}.")
+    yield Rule("torch.histc", MATCHED, "Takes integers, as on CUDA.")
     yield Rule("torch.Tensor.is_cuda", MATCHED, f"True for a tensor on {t.name}.")
     if t.gives_bfloat16:
         yield Rule("torch.Tensor.numpy", MODIFIED, "A bfloat16 tensor gives a float16 copy, as NumPy has no bfloat16.")
@@ -244,6 +246,7 @@ def _random(t: Target) -> Iterator[Rule]:
         yield Rule(f"torch.cuda.random.{name}", MATCHED, f"{effect}.")
         yield Rule(f"torch.cuda.random.{name}_all", MATCHED, f"{effect} of each device.")
     yield Rule("torch.cuda.random.initial_seed", MATCHED, f"The seed of {generator}.")
+    yield Rule("torch.cuda.default_generators", MATCHED, f"Each stands for {generator} of its device.")
     yield Rule("torch.manual_seed", MATCHED, f"Seeds {generator} too.")
     yield Rule("torch.random.fork_rng", MATCHED, f"Restores {generator} too.")
     yield Rule("torch.Generator", MATCHED, f"A CUDA generator becomes one that {t.name} accepts.")
@@ -334,13 +337,16 @@ def _distributed(t: Target) -> Iterator[Rule]:
         ("get_backend", "Returns nccl for a group that would have had it on CUDA."),
         ("device_mesh.DeviceMesh", f"A CUDA mesh becomes one of {t.name}."),
         ("barrier", "Drops device_ids."),
-        ("all_reduce", "Computes ReduceOp.AVG as a sum and a division."),
+        *((name, "Computes ReduceOp.AVG as a sum and a division.") for name in REDUCTIONS),
     ):
         yield Rule(f"torch.distributed.{name}", MATCHED, effect)
     effect = "Drops device_ids and output_device. Inputs still move to the device."
     yield Rule("torch.nn.parallel.DistributedDataParallel", MATCHED, effect)
     yield Rule("torch.nn.SyncBatchNorm.forward", MATCHED, "Shares the batch statistics without CUDA's kernels.")
     yield from _each("torch.nn", "DataParallel parallel.data_parallel", MODIFIED, "Uses one device, with a notice.")
+    yield from _each("torch.nn.parallel", "scatter gather replicate", MODIFIED, "Keeps all shares on one device.")
+    yield Rule("torch.nn.parallel.parallel_apply", MODIFIED, "Runs the modules in turn.")
+    yield Rule("torch.cuda.nccl.version", MODIFIED, "A fixed, recent version.")
     yield Rule("torch.nn.DataParallel.forward", MODIFIED, "Runs each device's share of the batch in turn.")
     for name in ("broadcast", "broadcast_coalesced", "gather", "reduce_add", "reduce_add_coalesced", "scatter"):
         yield _blocked(f"torch.cuda.comm.{name}", f"Use torch.distributed.{name.partition('_')[0]} instead.")

@@ -11,7 +11,7 @@ import torch
 from accel.migration import libraries, nvml
 from accel.migration.guards import Guards
 from accel.migration.patches import no_rule
-from accel.migration.rules import BLOCKING, FACTORIES, MATCHED, Rule, table, usual_name
+from accel.migration.rules import BLOCKING, FACTORIES, MATCHED, REDUCTIONS, Rule, table, usual_name
 from accel.migration.sources import Unreadable, find_files, parse, read_cells
 from accel.migration.target import Target
 
@@ -54,6 +54,7 @@ _BY_ARGUMENT = {f"torch.{name}" for name in FACTORIES} | {
     *("torch.jit.load", "torch.distributed.DeviceMesh", "torch.set_autocast_enabled", "torch.set_autocast_dtype"),
     *("torch.get_autocast_dtype", "torch.distributed.new_group", "torch.distributed.init_device_mesh"),
 }
+_ORDINARY = {"torch.manual_seed", "torch.histc"}
 _BY_KEYWORD = {
     "torch.utils.data.DataLoader": ("pin_memory",),
     "torch.nn.Embedding": ("sparse",),
@@ -241,9 +242,9 @@ class _Reader:
         if name == "torch.distributed.init_process_group":
             backend = node.args[0] if node.args else keywords.get("backend")
             return rule if names_cuda or not isinstance(backend, ast.Constant) else None
-        if name == "torch.distributed.all_reduce":
+        if name.removeprefix("torch.distributed.") in REDUCTIONS:
             return rule if any(self._name(value).endswith("ReduceOp.AVG") for value in values) else None
-        if name == "torch.manual_seed" or (rule and rule.effect == "Unchanged." and not self._target.is_cuda):
+        if name in _ORDINARY or (rule and rule.effect == "Unchanged." and not self._target.is_cuda):
             return None
         if name not in _BY_KEYWORD and (rule := self._named(name)):
             return rule

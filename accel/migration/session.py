@@ -53,6 +53,8 @@ def migrate(to: str | Accelerator | None = None, *, log: str | os.PathLike[str] 
     migration = outer or Migration(target)
     try:
         with ExitStack() as undo:
+            if not outer and (unused := registry.unused_simulation(target.accelerator)):
+                notice(f"The simulated {unused} is not used: the program is migrated to {target.name}.")
             if not outer and not target.is_cuda:
                 _start(migration, undo)
             yield
@@ -88,9 +90,11 @@ def _start(migration: Migration, undo: ExitStack, parents_folder: str | None = N
     devices.install(migration, undo)
     guard_hub_kernels()
     cuda.watch_backend_flags(migration, undo)
+    cuda.allow_transformers_tf32(undo)
     precision.share_scaler_state(undo)
     models.keep_sparse_layers_on_cpu(migration, undo)
     models.fuse_attention(migration, undo)
+    data_parallel.keep_replicas_on_one_device(migration, undo)
     libraries.install(undo)
     reach.follow_threads(undo)
     reach.follow_backward(migration, undo)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from accel.migration.patches import provides, replaces, stand_in_class, wraps
+from accel.migration.randomness import DefaultGenerator
 from accel.migration.report import is_script, module_of
 from accel.migration.rules import TENSOR_TYPES
 from accel.migration.state import Migration, arrow, current, is_from_a_tensor
@@ -29,6 +30,8 @@ class MigrationMode(TorchFunctionMode):
         if func not in _HANDLERS:
             if not kwargs:
                 return func(*args)
+            if isinstance(kwargs.get("generator"), DefaultGenerator):
+                kwargs = {**kwargs, "generator": None}
             if "device" not in kwargs and "dtype" not in kwargs and "pin_memory" not in kwargs:
                 return func(*args, **kwargs)
         kwargs = kwargs or {}
@@ -208,6 +211,16 @@ def _pin_memory(m: Migration, func: Any, tensor: Tensor, /, device: Any = None) 
     return func(tensor) if m.target.pins_memory else tensor
 
 
+def _histc(m: Migration, func: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Only CUDA is known to count integers, which is how mixtures of experts size their groups."""
+    if input.is_floating_point() or not m.is_target(input.device):
+        return func(input, *args, **kwargs)
+    m.note("torch.histc")
+    out = kwargs.pop("out", None)
+    counts = func(input.to(m.substitute(torch.float64) or torch.float64), *args, **kwargs).to(input.dtype)
+    return counts if out is None else out.resize_(counts.shape).copy_(counts)
+
+
 def _device(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> torch.device:
     is_index = len(args) == 1 and isinstance(args[0], int) and args[0] >= 0
     device = func("cuda", args[0]) if is_index else func(*args, **kwargs)
@@ -233,6 +246,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.pin_memory: _pin_memory,
+    Tensor.histc: _histc,
+    torch.histc: _histc,
     torch.device: _device,
     **_QUESTIONS,
 }

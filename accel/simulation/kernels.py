@@ -99,6 +99,8 @@ def _run(op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     # The 2 in `x % 2` arrives as a number where the schema has a tensor, which only another overload takes.
     takes_number = any(isinstance(args[at], (int, float, complex)) for at in _tensor_positions(op) if at < len(args))
     kernel = op.overloadpacket if takes_number else op
+    if op is aten.histc.default and not args[0].is_floating_point() and card.kind.name != "mps":
+        kernel = _count_integers
     if torch.Tag.nondeterministic_seeded in op.tags:
         kernel = partial(draws_on_device, kernel)
     if card.capture is not None:
@@ -112,6 +114,11 @@ def _run(op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
         if id(tensor) in outputs and tensor is not host:
             follow(tensor, _check_dtype(host))
     return tree_map(to_device, result)
+
+
+def _count_integers(values: Tensor, *args: Any) -> Tensor:
+    """The CPU's `histc` takes none."""
+    return values.double().histc(*args).to(values.dtype)
 
 
 def tree_map(function: Callable[[Any], Any], value: Any) -> Any:

@@ -106,6 +106,12 @@ def new(name):
     assert placed(getattr(torch.ones(1), name)(*arguments, device="cuda", dtype=torch.half), T.half).shape == (2,)
 
 
+@checks("torch.histc")
+def histc():
+    experts = torch.tensor([0, 2, 2, 3, 4], dtype=torch.int32).cuda()
+    assert placed(torch.histc(experts, bins=4, min=0, max=3), torch.int32).tolist() == [1, 0, 2, 1]
+
+
 @checks("torch.Tensor.to")
 def to():
     x = torch.tensor([1.0, 2.0])
@@ -577,6 +583,22 @@ def generator():
     assert torch.Generator().device.type == "cpu"
 
 
+@checks("torch.cuda.default_generators", fires=False)
+def default_generators():
+    assert len(torch.cuda.default_generators) == torch.cuda.device_count()
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    torch.cuda.manual_seed(3)
+    expected = [torch.rand(2, device="cuda").tolist() for _ in range(3)]
+    assert generator.manual_seed(3).initial_seed() == 3 and generator.device.type == "cuda"
+    assert torch.rand(2, device="cuda").tolist() == expected[0]
+    state = generator.get_state()
+    with torch.cuda.device(0):  # It leaves the generator alone.
+        assert torch.rand(2, device="cuda", generator=generator).tolist() == expected[1]
+    assert torch.rand(2, device="cuda").tolist() == expected[2]
+    generator.set_state(state)
+    assert torch.rand(2, device="cuda").tolist() == expected[1]
+
+
 # Streams and graphs
 
 
@@ -855,6 +877,22 @@ def groups():
         assert x.item() == 3
 
 
+@checks(*each("torch.distributed", "reduce reduce_scatter reduce_scatter_tensor reduce_scatter_single"), on=_COLLECTIVE)
+def averages(name):
+    if not hasattr(dist, name):
+        return "This torch lacks it."
+    result, source = torch.zeros(1).cuda(), torch.full((1,), 3.0).cuda()
+    arguments = {"reduce": (result.add_(3 * (name == "reduce")), 0), "reduce_scatter": (result, [source])}
+    with process_group():
+        getattr(dist, name)(*arguments.get(name, (result, source)), dist.ReduceOp.AVG)
+    assert result.item() == 3
+
+
+@checks("torch.cuda.nccl.version")
+def nccl_version():
+    assert torch.cuda.nccl.version() >= (2, 10)
+
+
 @checks("torch.distributed.init_device_mesh", "torch.distributed.DeviceMesh", on=_COLLECTIVE)
 def mesh():
     with process_group():
@@ -914,6 +952,23 @@ def data_parallel():
     result["more"][0].sum().backward()
     sum(share["more"][0] for share in shares).backward()
     assert_close(placed(two.module.weight.grad), first.weight.grad + second.weight.grad)
+
+
+@checks(*each("torch.nn.parallel", "scatter gather replicate parallel_apply"), fires=False)
+def data_parallel_by_hand():
+    x, layer, parallel = torch.randn(5, 2), nn.Linear(2, 1).cuda(), nn.parallel
+    shares = parallel.scatter(x, [0, 1])
+    assert [len(placed(share.mul_(1))) for share in shares] == [3, 2]
+    result = parallel.gather(parallel.parallel_apply(parallel.replicate(layer, [0, 1]), shares), 0)
+    assert_close(placed(result), placed(layer(x.cuda())))
+    result.sum().backward()
+    assert_close(placed(layer.weight.grad)[0], x.sum(0))
+
+    class Ungathered(nn.DataParallel):
+        def gather(self, outputs, output_device):
+            return outputs
+
+    assert [len(share) for share in Ungathered(layer, [0, 1])(x)] == [3, 2]
 
 
 @checks(*each("apex.parallel", "DistributedDataParallel convert_syncbn_model"), on=_COLLECTIVE)

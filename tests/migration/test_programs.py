@@ -90,6 +90,11 @@ def test_apexs_ddp_shares_weights_and_gradients():
 
 
 @pytest.mark.slow
+def test_averages_and_fully_shard_need_no_avg_on_a_gaudi():
+    assert "torch.distributed.reduce_scatter x1" in torchrun("hpu", PROGRAMS / "sharded.py").stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "dtype"), [("cpu", "torch.float16"), ("hpu", "torch.bfloat16")])
 def test_libraries_keep_their_mixed_precision_and_scaler(target, dtype):
     done = accel_run(*options(target), PROGRAMS / "libraries.py", env={"HF_HUB_OFFLINE": "1"})

@@ -211,7 +211,7 @@ if device.type == "cuda":
 else:
     torch.cuda.clock_rate()  # note
 if torch.version.cuda is not None and args.fast:
-    torch.cuda.nccl.version()  # note
+    torch.cuda.nccl.unique_id()  # note
 def fused(x):
     if not is_tensorrt_available():
         return x

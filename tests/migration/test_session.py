@@ -150,7 +150,7 @@ def test_a_call_without_a_rule_is_named():
         for call in (
             "torch.cuda.power_draw",
             "torch.cuda.MemPool",
-            "torch.cuda.nccl.version",
+            "torch.cuda.nccl.unique_id",
             "torch.cuda.FloatStorage",
         ):
             with pytest.raises(NotImplementedError, match=f"no rule that carries {call} to cpu"):

@@ -36,11 +36,11 @@ def test_torch_accelerator_has_its_memory_calls(device):
 
 @simulated("hpu")
 def test_a_pretrained_model_changes_mode(device):
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import MixtralConfig, MixtralForCausalLM  # Its experts count integers with `histc`.
 
-    config = LlamaConfig(vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-    LlamaForCausalLM(config).save_pretrained("llama")
-    model, tokens = LlamaForCausalLM.from_pretrained("llama"), torch.tensor([[1, 2, 3]])
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    MixtralForCausalLM(MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)).save_pretrained("mixtral")
+    model, tokens = MixtralForCausalLM.from_pretrained("mixtral"), torch.tensor([[1, 2, 3]])
     expected = model(tokens).logits
     model.to(device)
     for training in (True, False):

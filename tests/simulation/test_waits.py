@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import accel
 from accel.callbacks import ModelCheckpoint
 from accel.checkpoint.weights import gathered
+from accel.data.batches import moving_by
 from accel.errors import MisconfigurationException
 from accel.simulation.card import card
 from accel.testing.workloads import copy_faults
@@ -68,6 +69,23 @@ def test_counts_on_the_device_cost_one_wait_for_each_step(device):
     assert metrics == pytest.approx(expected_metrics, rel=1e-5) and len(metrics) == 5
     assert all(map(math.isfinite, metrics.values()))
     assert [after - before for before, after in itertools.pairwise(syncs)] == [0, 0, 1] * 5 + [0, 0]
+
+
+@simulated("cuda")
+def test_float16_and_hooks_before_backward_add_no_waits(device):
+    class Penalty(accel.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            module.layer.weight.square().sum().backward()
+
+    counts = (30, 0, 900, 0, 0, 0, 70, 400, 20, 0, 80, 50, 60)
+    for options in ({"precision": "16-true"}, {"precision": "16-mixed"}, {"callbacks": [Penalty()]}):
+        options = {"enable_checkpointing": False, **options}
+        weights, _, syncs = fit(counts, **options)
+        assert (weights["layer.weight"] - Counting().layer.weight).norm() > 0.01
+        with patch("accel.trainer.automatic.is_on_device", lambda weight: False):  # Each is read at once.
+            assert_close(weights, fit(counts, **options)[0])
+        waits = [after - before for before, after in itertools.pairwise(syncs)]
+        assert not any(waits[3::3] + waits[4::3]), (options, waits)
 
 
 @simulated("cuda")
@@ -157,6 +175,22 @@ def test_a_batch_that_moves_itself_takes_the_copy_stream(device):
         data = DataLoader([Padded() for _ in range(3)], batch_size=None)
         accel.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(model, data)
         assert len(model.syncs) == 3 and len(set(model.syncs)) == 1
+
+
+@simulated("cuda")
+def test_a_pinned_buffer_may_be_refilled_after_a_blocking_move(device):
+    buffer, sources = torch.ones(2).pin_memory(), []
+    with moving_by(lambda tensor: sources.append(tensor) or tensor, torch.device(device, 0)):
+        buffer.to(device)
+        buffer.to(device, non_blocking=True)
+    buffer.zero_()  # On a card, the copies may not have run yet.
+    assert sources[0].tolist() == [1, 1] and sources[0].is_pinned() and sources[1] is buffer
+
+
+@simulated("cuda")
+def test_the_plan_says_when_the_simulation_is_not_used(device):
+    assert "the simulated cuda is not used" in str(accel.Trainer(accelerator="cpu").plan)
+    assert "not used" not in str(accel.Trainer().plan)
 
 
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")

@@ -16,16 +16,18 @@ def watch(name, layer):
     return layer
 
 
-config = transformers.LlamaConfig(
-    vocab_size=16, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
-)
-transformers.LlamaForCausalLM(config).save_pretrained("llama")
-llama = transformers.AutoModelForCausalLM.from_pretrained("llama")
-watch("transformers", llama.lm_head)
+torch.manual_seed(0)
+sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+transformers.MixtralForCausalLM(config).save_pretrained("mixtral")
+mixtral = transformers.AutoModelForCausalLM.from_pretrained("mixtral")
+watch("transformers", mixtral.lm_head)
 options = {"max_steps": 4, "learning_rate": 0.02, "logging_steps": 1, "save_strategy": "no", "report_to": []}
 samples = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 8
-trainer = transformers.Trainer(llama, transformers.TrainingArguments(fp16=True, **options), train_dataset=samples)
+arguments = transformers.TrainingArguments(fp16=True, tf32=True, **options)
+trainer = transformers.Trainer(mixtral, arguments, train_dataset=samples)
 trainer.train()
+torch.backends.fp32_precision = "none"  # Lightning asks in an older way, and torch refuses a mix.
 assert trainer.state.log_history[3]["loss"] < trainer.state.log_history[0]["loss"] - 0.2
 
 accelerator = accelerate.Accelerator(mixed_precision="fp16")
