@@ -41,6 +41,8 @@ def migrate(to: str | Accelerator | None = None, *, log: str | os.PathLike[str] 
     """Run the CUDA code in this block on `to`, by default the best accelerator present.
 
     On leaving, everything is restored and the rules that fired are reported on stderr, and in the file `log`.
+
+    `to` is a name or an `Accelerator`. The block holds for the whole process, and blocks with one target nest.
     """
     outer = Migration.active
     target = outer.target if outer and to is None else Target(registry.resolve("auto" if to is None else to))
