@@ -5,10 +5,12 @@ import functools
 import inspect
 import math
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
 
 from accel.checkpoint.constructor import Call, Construction, repeat
 from accel.checkpoint.values import UNKNOWN, contents, data_size, describe, digest, has_secret
@@ -30,6 +32,14 @@ class Saved(NamedTuple):
     argument: str | None
     is_logged: bool
     record: dict[str, Any]
+
+
+class Entries(NamedTuple):
+    """The keys under which a checkpoint has an object's hyperparameters and the parts of `Saved`."""
+
+    hparams: str
+    argument: str
+    record: str
 
 
 class HyperparametersMixin:
@@ -204,12 +214,19 @@ def _unwrapped_calls(instance: object, frames: list[FrameType]) -> Iterator[Call
                 yield Call(cls, signature, given)
 
 
-def to_checkpoint(owner: HyperparametersMixin, prefix: str) -> dict[str, Any]:
-    """The entries that a checkpoint has for a module, or with the prefix "datamodule_", for a DataModule."""
-    saved = owner.saved_hyperparameters()
+def entries_of(cls: Any, checkpoint: Container[str] = ()) -> Entries:
+    """A subclass may choose its own keys. A file that was saved before it did has the usual ones."""
+    prefix = "" if issubclass(cls, nn.Module) else "datamodule_"
+    usual = Entries(f"{prefix}hyper_parameters", f"{prefix}hparams_name", f"accel_{prefix}constructor")
+    own = Entries(cls.CHECKPOINT_HYPER_PARAMS_KEY, cls.CHECKPOINT_HYPER_PARAMS_NAME, usual.record)
+    return Entries(*(b if b in checkpoint and a not in checkpoint else a for a, b in zip(own, usual, strict=True)))
+
+
+def to_checkpoint(owner: HyperparametersMixin) -> dict[str, Any]:
+    saved, keys = owner.saved_hyperparameters(), entries_of(type(owner))
     entries: dict[str, Any] = {}
     if owner.hparams:
-        entries = {f"{prefix}hyper_parameters": dict(owner.hparams), f"{prefix}hparams_name": saved.argument}
+        entries = {keys.hparams: dict(owner.hparams), keys.argument: saved.argument}
     # The constructor may need the whole URL again, so a checkpoint keeps what a log leaves out.
     if names := [str(name) for name, value in owner.hparams.items() if has_secret(name, value)]:
         warn(
@@ -222,7 +239,7 @@ def to_checkpoint(owner: HyperparametersMixin, prefix: str) -> dict[str, Any]:
         changed = [name for name, value in owner.hparams.items() if _checksums(describe({name: value})).items() - first]
         # A safe load leaves objects pickled, so only their descriptions can be compared.
         objects = {name: value for name, value in owner.hparams.items() if data_size(value) == math.inf}
-        entries[f"accel_{prefix}constructor"] = {**saved.record, "changed": changed, "objects": describe(objects)}
+        entries[keys.record] = {**saved.record, "changed": changed, "objects": describe(objects)}
     return entries
 
 
@@ -231,18 +248,19 @@ def to_log(owner: HyperparametersMixin) -> dict[str, Any] | None:
     return owner.hparams_initial if owner.saved_hyperparameters().is_logged else None
 
 
-def differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any], prefix: str) -> str:
+def differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any]) -> str:
     """Names the hyperparameters whose value the checkpoint's run had neither at its start nor when it saved."""
-    record = checkpoint.get(f"accel_{prefix}constructor", {})
-    last = describe(checkpoint.get(f"{prefix}hyper_parameters", {}))
+    keys = entries_of(type(owner), checkpoint)
+    record, last = checkpoint.get(keys.record, {}), describe(checkpoint.get(keys.hparams, {}))
     last.update({name: text for name, text in record.get("objects", {}).items() if name in last})
     return _differences(describe(owner.hparams), record.get("first", _checksums(last)), last) if last else ""
 
 
-def warn_of_differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any], prefix: str, path: object) -> None:
-    if found := differences(owner, checkpoint, prefix):
+def warn_of_differences(owner: HyperparametersMixin, checkpoint: Mapping[str, Any], path: object) -> None:
+    if found := differences(owner, checkpoint):
+        kind = "" if isinstance(owner, nn.Module) else "data "
         warn(
-            f"{path} was saved with other {'data ' if prefix else ''}hyperparameters: {found}. Training goes on "
+            f"{path} was saved with other {kind}hyperparameters: {found}. Training goes on "
             "from its weights and optimizer state. If it belongs to another job, give each job its own "
             "`default_root_dir` and checkpoint folder."
         )
@@ -262,11 +280,11 @@ def _differences(here: dict[str, str], first: dict[str, str], last: dict[str, st
     return ", ".join(found[:_MOST_DIFFERENCES]) + more
 
 
-def instantiate(cls: type[T], checkpoint: Mapping[str, Any], prefix: str, overrides: dict[str, Any]) -> T:
+def instantiate(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, Any]) -> T:
     """Build `cls` as the checkpoint's object was built, with `overrides` in place of the arguments that they name."""
-    saved = checkpoint.get(f"{prefix}hyper_parameters", {})
-    record = checkpoint.get(f"accel_{prefix}constructor", {})
-    argument = checkpoint.get(f"{prefix}hparams_name")
+    keys = entries_of(cls, checkpoint)
+    saved, record = checkpoint.get(keys.hparams, {}), checkpoint.get(keys.record, {})
+    argument = checkpoint.get(keys.argument)
     if "_instantiator" in saved:
         from accel.compat import adapters, switch
 

@@ -11,7 +11,7 @@ import torch
 from accel.checkpoint.credentials import OPTIONS_KEY
 from accel.checkpoint.files import read_checkpoint
 from accel.checkpoint.frozen import FROZEN_KEY, check_frozen
-from accel.checkpoint.hyperparameters import instantiate
+from accel.checkpoint.hyperparameters import entries_of, instantiate
 from accel.checkpoint.materialize import materialize
 from accel.checkpoint.storage import any_path, is_url
 from accel.checkpoint.weights import load_weights
@@ -19,10 +19,6 @@ from accel.errors import CheckpointError
 
 Location = str | os.PathLike[str]
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def read(path: Location, weights_only: bool | None) -> dict[str, Any]:
-    return read_checkpoint(path, weights_only=weights_only)
 
 
 def in_either_order(shared: int, *theirs: str) -> Callable[[F], F]:
@@ -45,7 +41,7 @@ def in_either_order(shared: int, *theirs: str) -> Callable[[F], F]:
 
 
 def _read_to_build(
-    cls: type, source: Any, weights_only: bool | None, prefix: str, hparams_file: Any, overrides: dict[str, Any]
+    cls: type, source: Any, weights_only: bool | None, hparams_file: Any, overrides: dict[str, Any]
 ) -> dict[str, Any]:
     """Takes `storage_options` out of `overrides`, unless the class has an argument of that name too."""
     from accel.compat.checkpoints import as_path
@@ -53,16 +49,17 @@ def _read_to_build(
     if is_url(source):
         any_path(source, overrides.get(OPTIONS_KEY))
     with as_path(source) as path:
-        checkpoint = read(path, weights_only)
-        checkpoint = checkpoint if prefix else with_shards(checkpoint, path, {})
+        checkpoint = read_checkpoint(path, weights_only=weights_only)
+        checkpoint = with_shards(checkpoint, path, {}) if issubclass(cls, torch.nn.Module) else checkpoint
+    keys = entries_of(cls, checkpoint)
     if hparams_file is not None:
         from accel.compat.hparams_file import read_hparams
 
-        checkpoint[f"{prefix}hyper_parameters"] = read_hparams(hparams_file)
-        checkpoint.pop(f"accel_{prefix}constructor", None)  # It would bring back values that the file replaces.
+        checkpoint[keys.hparams] = read_hparams(hparams_file)
+        checkpoint.pop(keys.record, None)  # It would bring back values that the file replaces.
     constructors = (vars(base)["__init__"] for base in cls.__mro__ if inspect.isfunction(vars(base).get("__init__")))
     if OPTIONS_KEY in overrides and not any(OPTIONS_KEY in inspect.signature(x).parameters for x in constructors):
-        saved = checkpoint.get(f"{prefix}hyper_parameters")
+        saved = checkpoint.get(keys.hparams)
         if not isinstance(saved, Mapping) or OPTIONS_KEY not in saved:
             del overrides[OPTIONS_KEY]
     return checkpoint
@@ -86,10 +83,10 @@ def load_module(
     hparams_file: Location | None,
     overrides: dict[str, Any],
 ) -> Any:
-    checkpoint = _read_to_build(cls, path, weights_only, "", hparams_file, overrides)
+    checkpoint = _read_to_build(cls, path, weights_only, hparams_file, overrides)
     if "state_dict" not in checkpoint:
         raise CheckpointError(f"{path} has no `state_dict`, so a Trainer did not save it. Load it with `Engine.load`.")
-    module = instantiate(cls, checkpoint, "", overrides)
+    module = instantiate(cls, checkpoint, overrides)
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
     strict = module.strict_loading is not False if strict is None else strict
@@ -106,9 +103,9 @@ def load_datamodule(
     hparams_file: Location | None,
     overrides: dict[str, Any],
 ) -> Any:
-    checkpoint = _read_to_build(cls, path, weights_only, "datamodule_", hparams_file, overrides)
+    checkpoint = _read_to_build(cls, path, weights_only, hparams_file, overrides)
     overrides.pop("map_location", None)  # A DataModule holds nothing to place.
-    datamodule = instantiate(cls, checkpoint, "datamodule_", overrides)
+    datamodule = instantiate(cls, checkpoint, overrides)
     if cls.__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[cls.__qualname__])
     return datamodule

@@ -25,9 +25,9 @@ class DataModule(DataHooks, HyperparametersMixin):
     Define `train_dataloader`, `val_dataloader`, `test_dataloader` or `predict_dataloader`.
 
     Attributes:
-        CHECKPOINT_HYPER_PARAMS_KEY: The key under which to find `hparams` in a checkpoint. Setting it has no effect.
-        CHECKPOINT_HYPER_PARAMS_NAME: Lightning's key for the name of the argument that held them.
-        CHECKPOINT_HYPER_PARAMS_TYPE: Lightning's key for their type.
+        CHECKPOINT_HYPER_PARAMS_KEY: The key of `hparams` in a checkpoint. A subclass may choose another.
+        CHECKPOINT_HYPER_PARAMS_NAME: Likewise, for the name of the argument that held them.
+        CHECKPOINT_HYPER_PARAMS_TYPE: Lightning's key for their type, which accel neither writes nor reads.
     """
 
     CHECKPOINT_HYPER_PARAMS_KEY = "datamodule_hyper_parameters"

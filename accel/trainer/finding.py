@@ -63,8 +63,8 @@ def check_inherited(trainer: "Trainer", path: str, checkpoint: dict[str, Any]) -
     """Stops a task of a job array whose "last" checkpoint may be another task's. All ranks call this together."""
 
     def check() -> None:
-        owners = {"": trainer.lightning_module, "datamodule_": trainer.datamodule}
-        found = (hyperparameters.differences(x, checkpoint, prefix) for prefix, x in owners.items() if x is not None)
+        owners = (trainer.lightning_module, trainer.datamodule)
+        found = (hyperparameters.differences(owner, checkpoint) for owner in owners if owner is not None)
         inherit(storage.any_path(path), _searched_folders(trainer), ", ".join(filter(None, found)))
 
     if array_task() is not None:

@@ -35,9 +35,9 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
     otherwise.
 
     Attributes:
-        CHECKPOINT_HYPER_PARAMS_KEY: The key under which to find `hparams` in a checkpoint. Setting it has no effect.
-        CHECKPOINT_HYPER_PARAMS_NAME: Lightning's key for the name of the argument that held them.
-        CHECKPOINT_HYPER_PARAMS_TYPE: Lightning's key for their type.
+        CHECKPOINT_HYPER_PARAMS_KEY: The key of `hparams` in a checkpoint. A subclass may choose another.
+        CHECKPOINT_HYPER_PARAMS_NAME: Likewise, for the name of the argument that held them.
+        CHECKPOINT_HYPER_PARAMS_TYPE: Lightning's key for their type, which accel neither writes nor reads.
     """
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"

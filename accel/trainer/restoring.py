@@ -49,9 +49,9 @@ def restore_progress(run: "RunState", checkpoint: dict[str, Any]) -> None:
             f"{run.loaded_from} holds only weights, so training cannot go on from it. Start a new run from them "
             "with load_from_checkpoint."
         )
-    for prefix, owner in (("", run.module), ("datamodule_", run.trainer.datamodule)):
+    for owner in (run.module, run.trainer.datamodule):
         if owner is not None:
-            hyperparameters.warn_of_differences(owner, checkpoint, prefix, run.loaded_from)
+            hyperparameters.warn_of_differences(owner, checkpoint, run.loaded_from)
     saved = checkpoint.get("accel")
     run.progress.load_state_dict(saved["progress"] if saved else progress_in_lightning(checkpoint).state_dict())
     if saved:

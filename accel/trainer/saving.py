@@ -93,10 +93,10 @@ def main_entries(run: "RunState", weights_only: bool = False) -> dict[str, Any]:
         "global_step": trainer.global_step,
         "pytorch-lightning_version": _LIGHTNING_LAYOUT,
         "state_dict": plain_state_dict(module),
-        **hyperparameters.to_checkpoint(module, ""),
+        **hyperparameters.to_checkpoint(module),
     }
     if datamodule is not None:
-        checkpoint.update(hyperparameters.to_checkpoint(datamodule, "datamodule_"))
+        checkpoint.update(hyperparameters.to_checkpoint(datamodule))
         if state := datamodule.state_dict():
             checkpoint[type(datamodule).__qualname__] = state
     if weights_only:

@@ -21,8 +21,8 @@ from accel.utilities import AttributeDict
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def save(owner, prefix=""):
-    write_checkpoint({"state_dict": {}, **hyperparameters.to_checkpoint(owner, prefix)}, "x.ckpt")
+def save(owner):
+    write_checkpoint({"state_dict": {}, **hyperparameters.to_checkpoint(owner)}, "x.ckpt")
     return "x.ckpt"
 
 
@@ -247,7 +247,7 @@ def test_a_datamodules_call_is_repeated():
             batch_size *= 2
             super().__init__(batch_size)
 
-    assert Doubled.load_from_checkpoint(save(Doubled(4), "datamodule_")).got == 8
+    assert Doubled.load_from_checkpoint(save(Doubled(4))).got == 8
 
 
 class Plain:
@@ -261,7 +261,7 @@ def differences(saved, model, with_record=True):
         if not with_record:
             del checkpoint["accel_constructor"]
         caught.clear()
-        hyperparameters.warn_of_differences(model, checkpoint, "", "x.ckpt")
+        hyperparameters.warn_of_differences(model, checkpoint, "x.ckpt")
     return " ".join(str(warning.message) for warning in caught)
 
 
@@ -298,3 +298,22 @@ def test_what_the_run_itself_changed_is_no_difference():
     assert not differences(model, Base({"a": 1}))
     assert not differences(model, again(model))
     assert "lr (0.01 there, 0.3 here)" in differences(model, Base({"a": 1}, 0.3))
+
+
+@pytest.mark.parametrize("base", [accel.Module, accel.DataModule])
+def test_a_subclass_chooses_the_keys_of_its_hyperparameters(base):
+    class Usual(base):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config)
+
+    class Own(Usual):
+        CHECKPOINT_HYPER_PARAMS_KEY, CHECKPOINT_HYPER_PARAMS_NAME = "settings", "argument"
+
+    saved = torch.load(save(Own({"width": 3})))
+    assert (saved["settings"], saved["argument"]) == ({"width": 3}, "config")
+    assert base.CHECKPOINT_HYPER_PARAMS_KEY not in saved
+    assert Own.load_from_checkpoint("x.ckpt").hparams == {"width": 3}
+    assert again(Usual({"width": 4}), Own).hparams == {"width": 4}
+    torch.save({"state_dict": {}, "settings": {"width": 5}, "argument": "config"}, "lightnings.ckpt")
+    assert Own.load_from_checkpoint("lightnings.ckpt").hparams == {"width": 5}
