@@ -1,6 +1,5 @@
 """A sharded checkpoint: a folder with each rank's shards, and an ordinary checkpoint that names them."""
 
-import copy
 import os
 import shutil
 import warnings
@@ -21,14 +20,13 @@ from accel.checkpoint.atomic import remove_abandoned, temporary_beside
 from accel.checkpoint.files import as_stored, write_stored
 from accel.checkpoint.remote import Remote, StorageError
 from accel.checkpoint.storage import AnyPath, scratch_folder
+from accel.checkpoint.trees import Keys, replaced
 from accel.checkpoint.weights import is_sharded
 from accel.distributed.group import Group
 from accel.errors import CheckpointError
 from accel.notices import warn
 
 _MARK = "accel_shard"
-
-Keys = tuple[Any, ...]
 
 
 def save_sharded(checkpoint: dict[str, Any], path: AnyPath, group: Group) -> None:
@@ -45,7 +43,7 @@ def save_sharded(checkpoint: dict[str, Any], path: AnyPath, group: Group) -> Non
         shards[name] = tensor
         return {_MARK: name, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
-    meta = _replaced(checkpoint, is_sharded, set_aside)
+    meta = replaced(checkpoint, is_sharded, set_aside)
     cleanup, collector, is_first = ExitStack(), background.collector(), group.topology.rank == 0
     keep = collector.snapshot if collector else lambda value: value
     if isinstance(path, Path):
@@ -141,7 +139,7 @@ def load_shards(checkpoint: dict[str, Any], path: AnyPath, live: Mapping[str, An
 
     filled = dict(checkpoint)
     reader = _Reader(path, filled.pop(folders.CHECKSUMS_KEY, None))
-    filled = _replaced(filled, _is_mark, make_room)
+    filled = replaced(filled, _is_mark, make_room)
     _read(shards, reader, path)
     return filled
 
@@ -175,24 +173,6 @@ def _read(shards: dict[str, Any], reader: "_Reader", path: AnyPath) -> None:
 
 def _cause(error: BaseException) -> BaseException:
     return next((cause for cause, _ in getattr(error, "failures", {}).values()), error)
-
-
-def _replaced(value: Any, wanted: Callable[[Any], bool], convert: Callable[[Any, Keys], Any], keys: Keys = ()) -> Any:
-    """`value` with each wanted item converted. Only the containers around those are copied, with their types."""
-    if wanted(value):
-        return convert(value, keys)
-    if not isinstance(value, dict | list | tuple):
-        return value
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    changed = {key: new for key, item in items if (new := _replaced(item, wanted, convert, (*keys, key))) is not item}
-    if not changed:
-        return value
-    result: Any = list(value) if isinstance(value, tuple) else copy.copy(value)
-    for key, item in changed.items():
-        result[key] = item
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), result)  # A named tuple's own constructor takes its items one by one.
-    return result
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -1,8 +1,6 @@
 """`Engine.save` and `Engine.load`: from a dict of live objects to a checkpoint, and back."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from accel import internals
+from accel.checkpoint.trees import MISSING, Keys, value_at
 from accel.checkpoint.weights import load_weights, plain_parameters, plain_state_dict, sharded_like
 from accel.data.batches import map_tensors
 from accel.engine import held_gradients
@@ -26,7 +25,6 @@ from accel.strategies.base import parameters_of
 
 OWN_KEY = "accel_engine"
 Filters = Mapping[str, Callable[[str, Any], bool]]
-Keys = tuple[Any, ...]
 
 
 class _MissingKeys(CheckpointError, KeyError):
@@ -49,7 +47,7 @@ def pack(
     shared: dict[str, Any] = {"parameter_names": {k: parameter_names(each, named) for k, each in optimizers.items()}}
     own: dict[str, Any] = {"rng": generators.state_dict()}
     loaders = [keys for keys, value in objects.items() if isinstance(value, PreparedLoader)]
-    own["loaders"] = {_name(keys): reduce(getitem, keys, checkpoint) for keys in loaders}
+    own["loaders"] = {_name(keys): value_at(checkpoint, keys) for keys in loaders}
     if mid_window and (trained := _trained(objects, named)):
         if step.has_unsynced_gradients:
             held_gradients.shrink(strategy, step.parameters())
@@ -77,7 +75,8 @@ def unpack(
     own = ranks[replica % len(ranks)] if ranks else {}
     orders: dict[int, list[int]] = {}
     for keys, target in sorted(objects.items(), key=lambda entry: not _is_optimizer(entry[1])):
-        value = _saved_value(values, keys, path)
+        if (value := value_at(values, keys)) is MISSING:
+            raise _MissingKeys(f"{path} has no {_name(keys)!r}. Build the state as it was saved.")
         if isinstance(target, nn.Module):
             load_weights(target, value, strict, path)
         elif _is_optimizer(target):
@@ -93,7 +92,7 @@ def unpack(
         elif _is_live(target):  # An optimizer may hold this tensor, so it must stay the same object.
             with torch.no_grad():
                 target.copy_(sharded_like(target, value))
-        elif isinstance(parent := reduce(getitem, keys[:-1], state), tuple):
+        elif isinstance(parent := value_at(state, keys[:-1]), tuple):
             raise MisconfigurationException(f"`load` cannot replace {_name(keys)!r}, which is in a tuple. Use a list.")
         else:
             parent[keys[-1]] = value
@@ -163,13 +162,6 @@ def _is_live(value: Any) -> bool:
 
 def _name(keys: Keys) -> str:
     return ".".join(map(str, keys))
-
-
-def _saved_value(values: dict[str, Any], keys: Keys, path: object) -> Any:
-    try:
-        return reduce(getitem, keys, values)
-    except (LookupError, TypeError):
-        raise _MissingKeys(f"{path} has no {_name(keys)!r}. Build the state as it was saved.") from None
 
 
 def _state_of(value: Any) -> Any:

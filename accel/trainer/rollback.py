@@ -11,19 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from accel.checkpoint.trees import MISSING, Keys, value_at
 from accel.checkpoint.weights import is_sharded
 from accel.strategies import Strategy
-from accel.trainer.snapshots import (
-    MISSING,
-    Path,
-    differences,
-    differs,
-    restored,
-    snapshot,
-    value_at,
-)
+from accel.trainer.snapshots import differences, differs, restored, snapshot
 
-Patch = list[tuple[Path, Any]]
+Patch = list[tuple[Keys, Any]]
 _MODULES_OWN = set(vars(nn.Module()))
 _SHARDED_ENTRIES = ("state_dict", "optimizer_states")
 
@@ -31,7 +24,7 @@ _SHARDED_ENTRIES = ("state_dict", "optimizer_states")
 class Rollback:
     """Entries of a checkpoint, as they were before some hooks ran."""
 
-    def __init__(self, strategy: Strategy, entries: dict[Path, Any], owners: Sequence[Any] = ()) -> None:
+    def __init__(self, strategy: Strategy, entries: dict[Keys, Any], owners: Sequence[Any] = ()) -> None:
         """The plain attributes of `owners` are copied too."""
         self._strategy = strategy
         writes = strategy.is_global_zero or strategy.sharded
@@ -66,7 +59,7 @@ class Rollback:
         new = [(owner, name, MISSING) for owner, had in self._names for name, _ in _plain(owner) if name not in had]
         return new + [entry for entry in self._attributes if differs(entry[2], vars(entry[0]).get(entry[1]))]
 
-    def _changed(self, checkpoint: dict[str, Any]) -> dict[Path, Any]:
+    def _changed(self, checkpoint: dict[str, Any]) -> dict[Keys, Any]:
         found = [
             (root, rest) for root, old in self._saved.items() for rest in differences(old, value_at(checkpoint, root))
         ]

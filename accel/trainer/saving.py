@@ -8,6 +8,7 @@ import torch
 from accel.callbacks import Callback, Checkpoint, WeightAveraging
 from accel.checkpoint import hyperparameters
 from accel.checkpoint.frozen import leave_out_frozen
+from accel.checkpoint.trees import Keys
 from accel.checkpoint.weights import is_sharded, plain_parameters, plain_state_dict
 from accel.data.batches import leaves, map_tensors
 from accel.engine.fusion import portable_state
@@ -17,7 +18,6 @@ from accel.trainer.calls import overrides
 from accel.trainer.module import Module
 from accel.trainer.rollback import Patch, Rollback
 from accel.trainer.scored import SCORED_KEY
-from accel.trainer.snapshots import Path
 
 if TYPE_CHECKING:
     from accel.trainer.run_state import RunState
@@ -151,7 +151,7 @@ def rollback_of_callbacks(run: "RunState", callbacks: list[Callback]) -> Rollbac
     return Rollback(run.strategy, _callback_entries(callbacks))
 
 
-def _callback_entries(callbacks: list[Callback]) -> dict[Path, Any]:
+def _callback_entries(callbacks: list[Callback]) -> dict[Keys, Any]:
     stateful = [each for each in callbacks if overrides(each, "state_dict", Callback)]
     return {("callbacks", each.state_key): each.state_dict() for each in stateful if not isinstance(each, Checkpoint)}
 

@@ -7,11 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.checkpoint.trees import Keys
 from accel.checkpoint.weights import is_sharded
-
-Path = tuple[Any, ...]
-"""The keys that lead to a value in nested dicts and lists."""
-MISSING = object()
 
 
 class TensorCopy:
@@ -73,7 +70,7 @@ def _rebuilt(container: Any, convert: Any) -> Any:
     return twin
 
 
-def differences(old: Any, new: Any, path: Path = ()) -> Iterator[Path]:
+def differences(old: Any, new: Any, path: Keys = ()) -> Iterator[Keys]:
     """The places where a live value differs from its snapshot."""
     if isinstance(old, dict) and isinstance(new, Mapping) and old.keys() == new.keys():
         for key in old:
@@ -96,12 +93,3 @@ def _same(old: Any, new: Any) -> bool:
         return not isinstance(old, (dict, list)) and bool(old is new or old == new)
     except (ValueError, RuntimeError, TypeError):  # An array has no single truth value.
         return False
-
-
-def value_at(tree: Any, path: Path) -> Any:
-    try:
-        for key in path:
-            tree = tree[key]
-    except (LookupError, TypeError):
-        return MISSING
-    return tree
