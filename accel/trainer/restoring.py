@@ -1,19 +1,18 @@
 """Giving each part of a run its state from a checkpoint, in the order in which the parts come to exist."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks import Callback, Checkpoint
 from accel.checkpoint import hyperparameters
 from accel.checkpoint.frozen import FROZEN_KEY
-from accel.checkpoint.weights import load_weights, plain_parameters, sharded_like
-from accel.data.batches import map_tensors
+from accel.checkpoint.layouts import LAYOUTS_KEY, with_layouts
+from accel.checkpoint.weights import load_weights, plain_parameters
 from accel.engine.optimizer_state import restore_optimizer, restore_scheduler
 from accel.errors import CheckpointError
 from accel.notices import warn
 from accel.trainer.calls import overrides
-from accel.trainer.saving import SCALER_KEY, SHARDED_SHAPES_KEY
+from accel.trainer.saving import SCALER_KEY
 from accel.trainer.state import progress_in_lightning
 
 if TYPE_CHECKING:
@@ -82,9 +81,8 @@ def restore_model(run: "RunState", checkpoint: dict[str, Any]) -> None:
     for hook in run.hooks.of_callbacks("on_load_checkpoint"):
         hook(checkpoint)
     states = dict(checkpoint.get("callbacks", {}))
-    for key, shapes in checkpoint.get(SHARDED_SHAPES_KEY, {}).items():
-        like = {tuple(each.shape): each for each in module.parameters() if tuple(each.shape) in shapes}
-        states[key] = map_tensors(states.get(key), partial(_sharded_by_shape, like))
+    for key, layouts in checkpoint.get(LAYOUTS_KEY, {}).items():
+        states[key] = with_layouts(states.get(key), layouts, plain_parameters(module))
     for callback in run.trainer.callbacks:
         if isinstance(callback, Checkpoint) and not fitting:
             continue  # Testing an early checkpoint must not make it forget the later ones.
@@ -92,10 +90,6 @@ def restore_model(run: "RunState", checkpoint: dict[str, Any]) -> None:
             callback.load_state_dict(state)
     if fitting and (unused := [str(key) for key, state in states.items() if state]):
         warn(f"The checkpoint has state for callbacks that this Trainer lacks: {', '.join(unused)}.")
-
-
-def _sharded_by_shape(like: dict[tuple[int, ...], Any], tensor: Any) -> Any:
-    return sharded_like(like.get(tuple(tensor.shape)), tensor)
 
 
 def _follow_renaming(checkpoint: dict[str, Any], before: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from accel.callbacks import Callback, Checkpoint, WeightAveraging
 from accel.checkpoint import hyperparameters
 from accel.checkpoint.frozen import leave_out_frozen
+from accel.checkpoint.layouts import LAYOUTS_KEY, layouts_in
 from accel.checkpoint.trees import Keys
 from accel.checkpoint.weights import is_sharded, plain_parameters, plain_state_dict
 from accel.data.batches import leaves, map_tensors
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from accel.trainer.run_state import RunState
 
 SCALER_KEY = "MixedPrecision"
-SHARDED_SHAPES_KEY = "accel_sharded_shapes"
-"""For each callback, the shapes of the tensors in its state that were sharded like a weight."""
 _LIGHTNING_LAYOUT = "2.6.0"
 """The release whose main keys these are. Lightning's `load_from_checkpoint` needs one named."""
 _MOST_BYTES_COPIED_IN_CASE = 2**28
@@ -135,9 +134,9 @@ def _gather_shards(run: "RunState", checkpoint: dict[str, Any]) -> None:
             checkpoint[key] = run.engine.ready_to_write(checkpoint[key])
     states = checkpoint.get("callbacks", {}) if run.strategy.sharded else {}
     for key, own in states.items():
-        if shapes := {tuple(leaf.shape) for leaf in leaves(own) if is_sharded(leaf)}:
+        if any(map(is_sharded, leaves(own))):
             states[key] = run.engine.ready_to_write(own)
-            checkpoint.setdefault(SHARDED_SHAPES_KEY, {})[key] = sorted(shapes)
+            checkpoint.setdefault(LAYOUTS_KEY, {})[key] = layouts_in(own, plain_parameters(run.module))
 
 
 def _call_hooks(run: "RunState", checkpoint: dict[str, Any], weights_only: bool) -> None:

@@ -495,6 +495,38 @@ def an_optimizer_from_before_the_sharding_trains(form):
     same(model, plain_fit(started(), loader(45, 12)))
 
 
+@scenario("tensor_2x2", "own_2x2")
+def a_callbacks_tensors_come_back_sharded_as_they_were(form):
+    class Square(Model):
+        def __init__(self):
+            super().__init__(form)
+            # Two weights of one shape, which are split along different dimensions.
+            self.net.blocks[0].up, self.net.blocks[0].down = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def training_step(self, batch):
+            return None
+
+    class Copying(accel.Callback):
+        def on_train_end(self, trainer, module):
+            self.state = {"plain": torch.ones(8, 8), "copies": [each.detach().clone() for each in module.parameters()]}
+
+        def state_dict(self):
+            return getattr(self, "state", {})
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    run = trainer(form, callbacks=[saved := Copying()], enable_checkpointing=False)
+    run.fit(Square(), batches(form, 12))
+    run.save_checkpoint(path := f"copies {form}.ckpt")
+    run = trainer(form, callbacks=[loaded := Copying()], enable_checkpointing=False)
+    run.validate(Square(), [], ckpt_path=path)
+    assert type(loaded.state["plain"]) is torch.Tensor
+    for old, new in zip(saved.state["copies"], loaded.state["copies"], strict=True):
+        assert new.placements == old.placements
+        assert torch.equal(new.to_local(), old.to_local())
+
+
 def main():
     trainer("ddp").fit(Model(), loader())  # Starts the other ranks.
     warnings.simplefilter("ignore")
