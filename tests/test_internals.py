@@ -16,7 +16,6 @@ PRIVATE = [
     "torch:_fused_adam_",
     "torch:_fused_adamw_",
     "torch._C:_get_privateuse1_backend_name",
-    "torch._C:_storage_Use_Count",
     "torch.autograd:_profiler_enabled",
     "torch.autograd:Variable._execution_engine",
     "torch.optim.optimizer:_global_optimizer_pre_hooks",
@@ -24,7 +23,6 @@ PRIVATE = [
     "torch.optim:Optimizer._optimizer_step_pre_hooks",
     "torch.optim:Optimizer._optimizer_step_post_hooks",
     "torch:Tensor._version",
-    "torch:UntypedStorage._cdata",
     "torch.nn:Module._modules",
     "torch.nn:Module._non_persistent_buffers_set",
     "torch.nn:Module._apply",
@@ -84,8 +82,7 @@ def check_answers():
     assert internals.custom_backend_name() == "privateuseone"
 
     tensor = torch.ones(2)
-    view, before = tensor[:1], internals.version(tensor)
-    assert internals.storage_is_shared(tensor) and internals.storage_is_shared(view)
+    before = internals.version(tensor)
     assert before is None or internals.version(tensor.add_(1)) > before
 
     leaf, queued, ran = torch.ones(1, requires_grad=True), [], []
@@ -126,7 +123,6 @@ def test_this_torch_needs_no_fall_back():
 
     assert check_answers()
     assert internals.version(torch.ones(1)) == 0
-    assert not internals.storage_is_shared(torch.ones(1))
     assert internals.step_observers(torch.optim.SGD([nn.Parameter(torch.ones(1))])) == 0
     assert internals.fused_adam_kernels() is not None
 
@@ -136,8 +132,6 @@ def test_what_cannot_be_known_gets_the_cautious_answer():
 
     with torch.inference_mode():
         assert internals.version(torch.ones(1)) is None
-    assert internals.storage_is_shared(torch.eye(2).to_sparse())
-    assert internals.storage_is_shared(torch.frombuffer(bytearray(8), dtype=torch.uint8))
     assert not internals.after_backward(print)
 
 

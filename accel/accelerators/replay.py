@@ -50,10 +50,10 @@ class Recording:
     def _run_directly(self, args: tuple[Tensor, ...]) -> Any:
         """A first call loads kernels, which cannot be recorded. It also shows which arguments the program changes."""
         self._graph, self._inputs, self._results = None, [], None
-        before = list(map(internals.write_count, args))
+        before = list(map(internals.version, args))
         results = self._program(*args)
         self._in_place = [
-            isinstance(each, torch.nn.Parameter) or count is None or internals.write_count(each) != count
+            isinstance(each, torch.nn.Parameter) or count is None or internals.version(each) != count
             for each, count in zip(args, before, strict=True)
         ]
         self._addresses = self._addresses_in(args)
