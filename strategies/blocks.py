@@ -102,9 +102,7 @@ def _fill(module: nn.Module, device: torch.device, offloads: bool) -> None:
     buffers = set(module.buffers())
     for slot in slots(module) if offloads else ():
         if slot.tensor.is_meta and slot.tensor not in buffers:
-            value = slot.note.value if slot.note else ""
-            slot.give_storage(torch.device("cpu"))
-            slot.set_note(value, has_storage=True)
+            slot.reserve(torch.device("cpu"))
     materialize(module, device)
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from accel.checkpoint.weights import laid_out_like
 from accel.errors import MisconfigurationException
 from accel.internals import version
 
@@ -54,7 +55,7 @@ class Weight:
         if watches_gradient and self.shard.grad is not None:
             # `module.zero_grad()` reaches only the whole, so that gets a gradient of one number for it to clear.
             self._placeholder = self._gathered.new_full((), math.nan)
-            self.whole.grad = _laid_out_like(self.whole, self._placeholder.expand(self._gathered.shape))
+            self.whole.grad = laid_out_like(self.whole, self._placeholder.expand(self._gathered.shape))
 
     def keep_changes(self, in_step: bool) -> None:
         """Pass on to the shard what was done to the whole since `note_values`, which FSDP would throw away."""
@@ -172,9 +173,3 @@ def _parts(tensor: Tensor) -> int:
         return 1
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
-
-
-def _laid_out_like(like: Tensor, own: Tensor) -> Tensor:
-    if not isinstance(like, DTensor):
-        return own
-    return DTensor.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())

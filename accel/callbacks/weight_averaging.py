@@ -11,7 +11,15 @@ from torch.optim import swa_utils
 
 from accel.callbacks.base import Callback
 from accel.checkpoint.frozen import FROZEN_KEY
-from accel.checkpoint.weights import is_sharded, load_weights, plain_name, sharded_like, whole
+from accel.checkpoint.weights import (
+    is_sharded,
+    laid_out_like,
+    load_weights,
+    local_part,
+    plain_name,
+    sharded_like,
+    whole,
+)
 from accel.errors import MisconfigurationException
 from accel.internals import persistent_buffers
 from accel.notices import warn
@@ -48,13 +56,13 @@ class _Average:
         """Each tensor's name, average and self. One that is new, or has another shape now, starts from its value."""
         found = []
         for name, tensor in self.live().items():
-            if name not in self._values or self._values[name].shape != _local(tensor).shape:
+            if name not in self._values or self._values[name].shape != local_part(tensor).shape:
                 start = self._loaded.pop(name, tensor)
                 start = start if _layout(start) == _layout(tensor) else whole(start)
                 start = sharded_like(tensor, start) if start.shape == tensor.shape else tensor
                 # In 16 bits, a step of a thousandth is lost to rounding.
                 dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
-                self._values[name] = _local(start).to(self._device or tensor.device, dtype, copy=True)
+                self._values[name] = local_part(start).to(self._device or tensor.device, dtype, copy=True)
             found.append((name, self._values[name], tensor))
         return found
 
@@ -62,7 +70,7 @@ class _Average:
         groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         untrained = []
         for _, average, tensor in self.entries():
-            current = _local(tensor).to(average)
+            current = local_part(tensor).to(average)
             if not self.count or not (use_buffers or isinstance(tensor, nn.Parameter)):
                 average.copy_(current)
                 continue
@@ -79,19 +87,19 @@ class _Average:
     def swap_in(self, keep_trained: bool) -> None:
         for name, average, tensor in self.entries() if self.count else ():
             if keep_trained:
-                self.trained[name] = _local(tensor).to(average.device, copy=True)
-            _local(tensor).copy_(average)
+                self.trained[name] = local_part(tensor).to(average.device, copy=True)
+            local_part(tensor).copy_(average)
 
     def swap_out(self) -> None:
         trained, self.trained = self.trained, {}
         for name, tensor in self.live().items() if trained else ():
-            if name in trained and trained[name].shape == _local(tensor).shape:
-                _local(tensor).copy_(trained[name])
+            if name in trained and trained[name].shape == local_part(tensor).shape:
+                local_part(tensor).copy_(trained[name])
 
     def tensors(self) -> dict[str, Tensor]:
         if self._loaded and not self._values:
             return dict(self._loaded)
-        return {name: _laid_out(average, tensor) for name, average, tensor in self.entries()} if self.count else {}
+        return {name: laid_out_like(tensor, average) for name, average, tensor in self.entries()} if self.count else {}
 
 
 class WeightAveraging(Callback):
@@ -195,9 +203,9 @@ class WeightAveraging(Callback):
         for key, tensor in average.module.state_dict(keep_vars=True).items():
             if id(tensor) in own:
                 name, value = own[id(tensor)]
-                averaged[plain_name(key)] = _laid_out(value.to(tensor.dtype), tensor)
+                averaged[plain_name(key)] = laid_out_like(tensor, value.to(tensor.dtype))
                 if name in average.trained:
-                    trained[plain_name(key)] = _laid_out(average.trained[name], tensor)
+                    trained[plain_name(key)] = laid_out_like(tensor, average.trained[name])
         return averaged, trained
 
     def state_dict(self) -> dict[str, Any]:
@@ -271,17 +279,5 @@ def _decayed(decay: float, average: Tensor, current: Tensor, count: Tensor) -> T
     return decay * average + (1 - decay) * current
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
-
-
 def _layout(tensor: Any) -> Any:
     return is_sharded(tensor) and (tensor.device_mesh, tensor.placements)
-
-
-def _laid_out(local: Tensor, like: Any) -> Tensor:
-    """This rank's values as a sharded tensor, if `like` is one."""
-    if not is_sharded(like):
-        return local
-    mesh, placements = like.device_mesh, like.placements
-    return type(like).from_local(local.to(like.device), mesh, placements, shape=like.shape, stride=like.stride())

@@ -46,6 +46,10 @@ class Slot:
         return next(filter(None, (vars(layer).get(_NOTES, {}).get(name) for layer, name in self.places)), None)
 
     @property
+    def value(self) -> Value | str:
+        return note.value if (note := self.note) else ""
+
+    @property
     def is_empty(self) -> bool:
         return self.tensor.is_meta or (self.note is not None and self.note.has_storage)
 
@@ -61,6 +65,12 @@ class Slot:
     def drop_note(self) -> None:
         for layer, name in self.places:
             vars(layer).get(_NOTES, {}).pop(name, None)
+
+    def reserve(self, device: torch.device) -> None:
+        """Give it storage, and leave its value for later."""
+        value = self.value
+        self.give_storage(device)
+        self.set_note(value, has_storage=True)
 
     def give_storage(self, device: torch.device) -> None:
         """Zeros in place of a meta tensor. The object stays, because optimizers, FSDP and tied layers refer to it."""

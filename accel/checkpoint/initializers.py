@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from accel import internals
 from accel.checkpoint.empty import Slot, slots
 from accel.checkpoint.recording import Recorder, is_plain, record_source, recorded_value
+from accel.data.generators import names_in
 
 _BUILDERS = ("__init__", "setup", "configure_model")
 _KNOWN_PACKAGES = ("torch", "transformers", "peft", "accel")
@@ -87,7 +88,7 @@ def _write_in_constructor(kind: type) -> str | None:
         seen.add(function)
         if function.__module__.partition(".")[0] in _KNOWN_PACKAGES:
             continue
-        names = set(_names(function.__code__)) - {"reset_parameters"}
+        names = set(names_in(function.__code__)) - {"reset_parameters"}
         found = names & _WRITES or names & {"data" if names & {"weight", "bias"} else None}
         found = found or names & {"from_pretrained" if names & {"Embedding", "EmbeddingBag"} else None}
         if found := found or names & {"Parameter" if _replaces_a_weight(function.__code__) else None}:
@@ -99,19 +100,11 @@ def _write_in_constructor(kind: type) -> str | None:
 def _replaces_a_weight(code: CodeType) -> bool:
     """Whether it assigns to the `weight` or `bias` of another object than its first argument."""
     for owner, store in pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"):
-        name = (
-            owner.argval[-1] if isinstance(owner.argval, tuple) and owner.argval else owner.argval
-        )  # Two loads in one.
+        # From Python 3.13 on, one instruction may load two variables.
+        name = owner.argval[-1] if isinstance(owner.argval, tuple) and owner.argval else owner.argval
         if store.opname == "STORE_ATTR" and store.argval in ("weight", "bias") and name not in code.co_varnames[:1]:
             return True
     return False
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 @contextmanager

@@ -25,12 +25,10 @@ def materialize(module: nn.Module, device: torch.device) -> None:
     Of a sharded tensor, a rank keeps only its shard. All ranks call this together, and get the same whole tensors.
     """
     empty = note_values(module)
-    _agree_on_random_states(module, [slot.note.value for slot in empty if slot.note])
+    _agree_on_random_states(module, [slot.value for slot in empty])
     if _POSTPONED in vars(module):
         for slot in empty:
-            value = slot.note.value if slot.note else ""
-            slot.give_storage(device)
-            slot.set_note(value, has_storage=True)
+            slot.reserve(device)
         return
     values = [_known_value(slot) for slot in empty]
     for slot, value in zip(empty, values, strict=True):
@@ -137,8 +135,7 @@ def filled_afterwards(module: nn.Module, device: torch.device) -> Iterator[None]
 
 
 def _known_value(slot: Slot) -> Value:
-    value = slot.note.value if slot.note else ""
-    if isinstance(value, str):
+    if isinstance(value := slot.value, str):
         raise _unknown(slot, value)
     return value
 

@@ -21,6 +21,19 @@ def is_sharded(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
 
+def local_part(tensor: Any) -> Tensor:
+    """This rank's values of a tensor, outside autograd."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def laid_out_like(like: Any, local: Tensor) -> Tensor:
+    """This rank's values as a sharded tensor, if `like` is one."""
+    if not is_sharded(like):
+        return local
+    mesh, placements = like.device_mesh, like.placements
+    return type(like).from_local(local.to(like.device), mesh, placements, shape=like.shape, stride=like.stride())
+
+
 def whole(tensor: Any) -> Any:
     """For a sharded tensor, all ranks call this together."""
     if not is_sharded(tensor):

@@ -72,11 +72,16 @@ def _generators_of_class(cls: type) -> dict[str, Any]:
 
 
 def _global_generators(function: FunctionType) -> dict[str, Any]:
-    codes = [function.__code__]
-    for code in codes:  # A comprehension has code of its own.
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    names = (name for code in codes for name in code.co_names)
+    names = names_in(function.__code__)
     return {name: value for name in names if is_generator(value := function.__globals__.get(name))}
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that the code names."""
+    codes = [code]
+    for each in codes:  # A comprehension has code of its own.
+        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
+    return [name for each in codes for name in each.co_names]
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

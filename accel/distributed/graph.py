@@ -30,7 +30,7 @@ def mark(tensors: Iterable[Tensor], what: str, anchor: Tensor | None = None) -> 
 
 def marks_behind(loss: Tensor) -> list[Mark]:
     """The marks that a backward pass from `loss` reaches, oldest first."""
-    found = {note.order: note for node in _nodes(loss) for note in node.metadata.get(_KEY, ())}
+    found = {note.order: note for node in nodes_behind(loss) for note in node.metadata.get(_KEY, ())}
     return [found[order] for order in sorted(found)]
 
 
@@ -42,11 +42,11 @@ def tied(loss: Tensor, marks: list[Mark]) -> Tensor:
 
 def python_functions(loss: Tensor) -> set[str]:
     """The names of the graph's hand-written autograd Functions, whose backward may do anything."""
-    names = {type(node).__name__ for node in _nodes(loss) if isinstance(node, BackwardCFunction)}
+    names = {type(node).__name__ for node in nodes_behind(loss) if isinstance(node, BackwardCFunction)}
     return names - {"CompiledFunctionBackward"}
 
 
-def _nodes(loss: Tensor) -> list[Any]:
+def nodes_behind(loss: Tensor) -> list[Any]:
     nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = {None, *nodes}
     for node in nodes:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from accel.distributed.graph import nodes_behind
+
 
 @contextmanager
 def discarding_gradients(parameters: list[Tensor]) -> Iterator[None]:
@@ -28,13 +30,8 @@ def clearing_nans(loss: Tensor, parameters: list[Tensor]) -> Iterator[None]:
     infinity. Each node clears those before they are added to what came from another rank.
     """
     with ExitStack() as hooks:
-        nodes: list[Any] = [loss.grad_fn]
-        seen = set()
-        for node in nodes:
-            if node is not None and node not in seen:
-                seen.add(node)
-                hooks.callback(node.register_hook(lambda gradients, _: tuple(map(_cleared, gradients))).remove)
-                nodes += [following for following, _ in node.next_functions]
+        for node in nodes_behind(loss):
+            hooks.callback(node.register_hook(lambda gradients, _: tuple(map(_cleared, gradients))).remove)
         for parameter in parameters:  # Reentrant checkpointing builds graphs that the walk above cannot see.
             if parameter.requires_grad:
                 hooks.callback(parameter.register_hook(_cleared).remove)

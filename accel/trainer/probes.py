@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.checkpoint.weights import is_sharded
+from accel.checkpoint.weights import local_part
 
 _VALUES, _TENSORS = 1024, 8
 
@@ -28,7 +28,7 @@ def _some(weights: list[Tensor]) -> list[Tensor]:
 def _sample(weight: Any) -> Tensor:
     if nn.parameter.is_lazy(weight) or weight.layout != torch.strided:
         return torch.empty(0)
-    values = (weight.detach().to_local() if is_sharded(weight) else weight.detach()).flatten()
+    values = local_part(weight).flatten()
     return values[:: max(1, len(values) // _VALUES)].nan_to_num()
 
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from accel.checkpoint.trees import Keys
-from accel.checkpoint.weights import is_sharded
+from accel.checkpoint.weights import is_sharded, local_part
 
 
 class TensorCopy:
     """Of a sharded tensor, it holds this rank's shard."""
 
     def __init__(self, tensor: Any) -> None:
-        self._values = _local(tensor).to("cpu", copy=True)
+        self._values = local_part(tensor).to("cpu", copy=True)
         self._layout = (
             (tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()) if is_sharded(tensor) else None
         )
@@ -23,10 +23,10 @@ class TensorCopy:
     def equals(self, tensor: Any) -> bool:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             return False
-        return tensor.dtype == self._values.dtype and torch.equal(_local(tensor).cpu(), self._values)
+        return tensor.dtype == self._values.dtype and torch.equal(local_part(tensor).cpu(), self._values)
 
     def copy_to(self, tensor: Tensor) -> None:
-        _local(tensor).copy_(self._values)
+        local_part(tensor).copy_(self._values)
 
     def tensor(self) -> Tensor:
         if self._layout is None:
@@ -35,10 +35,6 @@ class TensorCopy:
 
         mesh, placements, shape, stride = self._layout
         return DTensor.from_local(self._values.to(mesh.device_type), mesh, placements, shape=shape, stride=stride)
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
 def is_copyable(value: Any) -> bool:
