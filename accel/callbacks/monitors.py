@@ -56,9 +56,8 @@ class LearningRateMonitor(Callback):
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "Module") -> None:
         if self.logging_interval != "step":
             self._log(trainer, "epoch")
-            trainer.run_state.metrics.write_row(
-                trainer.run_state.progress.rounds_stepped
-            )  # Under the first step that uses the rates.
+            run = trainer.run_state
+            run.metrics.write_row(run.progress.rounds_stepped)  # Under the first step that uses the rates.
 
     def on_train_batch_start(self, trainer: "Trainer", pl_module: "Module", batch: Any, batch_idx: int) -> None:
         if trainer.run_state.is_logging_step and self.logging_interval != "epoch":

@@ -21,7 +21,11 @@ class BatchWeights:
     def __init__(self) -> None:
         self._iterations: dict[object, _Iteration] = {}
         """The one that gave a batch last comes last."""
-        self.current = 1.0
+
+    @property
+    def current(self) -> float:
+        """The weight of the batch that was given last; 1 outside a loader's loop."""
+        return next(reversed(self._iterations.values())).weights[-1] if self._iterations else 1.0
 
     def give(self, key: object, weight: float) -> None:
         if (iteration := self._iterations.pop(key, None)) is None:
@@ -30,7 +34,6 @@ class BatchWeights:
         self._iterations[key] = iteration
         iteration.weights.append(weight)
         iteration.unused += 1
-        self.current = weight
 
     def end(self, key: object, exhausted: bool) -> None:
         """An outer loop's batch counts again. Without one, that of `next(iter(loader))` stays until another comes."""
@@ -38,8 +41,6 @@ class BatchWeights:
         if ended and not exhausted and not self._iterations and ended.ahead is None and ended.unused == 1:
             ended.running = False
             self._iterations[key] = ended
-        last = next(reversed(self._iterations.values()), None)
-        self.current = last.weights[-1] if last else 1.0
 
     def use(self) -> float:
         """A backward pass begins. Returns the weight of the oldest batch that its loss may be from."""

@@ -146,15 +146,15 @@ class PreparedLoader:
             )
 
     def _begin(self) -> _Pass:
-        if self._was_peeked_at and self._pass.loaded:
+        if (was_peeked_at := self._was_peeked_at) and self._pass.loaded:
             self._load(self._pass.loaded)
         last = self._pass
         if last.loaded and last.work_before is None:
             return last
-        self._break_ends_epoch |= self._was_left and not self._was_peeked_at
+        self._break_ends_epoch |= self._was_left and not was_peeked_at
         # An iteration that is still running keeps its stream, as when a loop evaluates on its own training data.
         stream = self._open_stream() if last.running else last.stream
-        self._pass = _Pass(stream, last.epoch + (not self._was_peeked_at), finished=False)
+        self._pass = _Pass(stream, last.epoch + (not was_peeked_at), finished=False)
         stream.begin(self._pass.epoch)
         stream.measure()
         return self._pass

@@ -7,6 +7,7 @@ already, so it is taken back. What they do only now, such as setting a new learn
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -63,8 +64,7 @@ class HookChanges:
         self._first_classes = self._classes()
         self._same_hooks = saved.get("start_hooks") == self._hooks
         self.weights_were_put_back = False
-        self._restore_values("hparam", early=True)  # Loaders may be built from them.
-        self._restore_values("data_hparam", early=True)
+        self._restore_values(early=True)  # Loaders may be built from the `hparams`.
 
     @property
     def optimizers_set_at_start(self) -> bool:
@@ -170,29 +170,29 @@ class HookChanges:
     def restore(self) -> set[str]:
         """Called after the start hooks. Returns the settings that came back; an argument that has changed wins."""
         switched = self._saved.get("switched", {})
-        for (kind, name), place in _places(self._run):
-            if kind == "switch" and name in switched:
+        for (_, name), place in _switches(self._run):
+            if name in switched:
                 place.assign(switched[name])
         if self.optimizers_set_at_start:
             self._set_new_options()
-        self._restore_values("hparam")
-        self._restore_values("data_hparam")
-        return self._restore_values("setting")
+        return {name for kind, name in self._restore_values(early=False) if kind == "setting"}
 
-    def _restore_values(self, kind: str, early: bool = False) -> set[str]:
-        """`early` is before the start hooks, which get what they set as they did in the first run."""
-        saved, kept = self._saved.get(_SAVED_AS[kind], {}), set()
+    def _restore_values(self, early: bool) -> set[Key]:
+        """Returns those that came back. `early`, before the start hooks, only `hparams` that those did not set do."""
+        kept = set()
         left = {tuple(entry[:2]): entry[2] for entry in self._saved.get("left_at_start", ())}
-        for key, place in _places(self._run) if saved else ():
-            if key[0] != kind or key[1] not in saved or (early and key in left):
+        for key, place in _settings(self._run):
+            kind, name = key
+            saved = self._saved.get(_SAVED_AS[kind], {})
+            if name not in saved or (early and (kind == "setting" or key in left)):
                 continue
-            (first, last), initial = saved[key[1]], self._initial.get(key)
+            (first, last), initial = saved[name], self._initial.get(key)
             # A start hook may work a value out from this run's arguments, such as the number of steps.
             is_new = key in left and self._left_at_start.get(key, left[key]) != left[key]
             # A module from `load_from_checkpoint` has been built with the changed `hparams`.
             if (initial == first and not is_new) or (initial == last != first and kind != "setting"):
                 place.assign(last)
-                kept.add(key[1])
+                kept.add(key)
         return kept
 
     def _set_new_options(self) -> None:
@@ -228,10 +228,19 @@ def _as_built(key: Key, place: _Place) -> Any:
 
 
 def _places(run: "RunState") -> Iterator[tuple[Key, _Place]]:
-    module, trainer = run.module, run.trainer
+    return chain(_switches(run), _settings(run))
+
+
+def _switches(run: "RunState") -> Iterator[tuple[Key, _Place]]:
+    module = run.module
     for switch, parts in (("training", module.named_modules()), ("requires_grad", module.named_parameters())):
         for name, part in parts:
             yield ("switch", plain_name(name)), _Place(module, getattr(part, switch), partial(setattr, part, switch))
+
+
+def _settings(run: "RunState") -> Iterator[tuple[Key, _Place]]:
+    """The Trainer's settings, and the `hparams`."""
+    module, trainer = run.module, run.trainer
     for name in _SETTINGS:
         yield ("setting", name), _Place(trainer, getattr(trainer, name), partial(setattr, trainer, name))
     for kind, owner in (("hparam", module), ("data_hparam", trainer.datamodule)):
