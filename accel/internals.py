@@ -115,18 +115,6 @@ def carry_hooks(old: Tensor, new: Tensor) -> None:
             setattr(new, name, hooks)
 
 
-def storage_is_shared(tensor: Tensor) -> bool:
-    """Whether any other tensor or view uses this tensor's memory. True when that cannot be known."""
-    if type(tensor) not in (Tensor, nn.Parameter):
-        return True
-    try:
-        storage = tensor.untyped_storage()
-        # A storage that cannot be resized has another owner, such as NumPy. The two users are `tensor` and `storage`.
-        return not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) != 2
-    except (AttributeError, RuntimeError, TypeError):  # A missing API, or a layout that has no storage.
-        return True
-
-
 def after_backward(callback: Callable[[], None]) -> bool:
     """Queue `callback` for the end of the running backward pass. False if none is running, or torch cannot."""
     try:
@@ -399,11 +387,6 @@ def forget_programs(code: Any) -> None:
     """Free what Dynamo has compiled for this code."""
     if reset := getattr(import_module("torch._dynamo.eval_frame"), "reset_code", None):
         reset(code)
-
-
-def write_count(tensor: Tensor) -> int | None:
-    """A number that grows when the tensor is changed in place, or None if torch does not tell."""
-    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
