@@ -10,7 +10,10 @@ from torch.distributed.tensor import DTensor
 
 @contextmanager
 def collecting_aliases(lists: Mapping[int, list[Tensor]]) -> Iterator[None]:
-    """In this block, what `.data` gives for a parameter is added to the list under that parameter's id, if any."""
+    """In this block, what `.data` gives for a parameter is added to the list under that parameter's id, if any.
+
+    An assignment to `.data` counts as a write to one of those.
+    """
     with ExitStack() as stack:
         for kind in (nn.Parameter, DTensor) if lists else ():
             if "data" in vars(kind):  # The step of one sharded module has called another.
@@ -29,4 +32,11 @@ def _collecting(original: property, lists: Mapping[int, list[Tensor]]) -> proper
             lists[id(tensor)].append(alias)
         return alias
 
-    return property(get, original.__set__)
+    @torch.compiler.disable
+    def assign(tensor: Tensor, new: Tensor) -> None:
+        # `module.to` assigns too: the same memory, or the same values in another dtype.
+        if id(tensor) in lists and new.dtype == tensor.dtype and new.untyped_storage() is not tensor.untyped_storage():
+            torch.autograd.graph.increment_version(get(tensor))
+        original.__set__(tensor, new)
+
+    return property(get, assign)

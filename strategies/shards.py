@@ -69,10 +69,12 @@ class Weight:
             )
         self.share_freezing()
         self._share_zeroing()
-        is_written = version(self.whole) != self._whole_version or any(map(version, self.aliases))
+        is_written = version(self.whole) != self._whole_version
+        is_written_through_data = any(map(version, self.aliases))
         if not isinstance(self.whole, DTensor) and self.whole.untyped_storage() is not self._gathered.untyped_storage():
-            self.whole.data, is_written = self._gathered.copy_(self.whole), True  # After `weight.data = ...`.
-        self.is_written |= self.is_narrow and is_written
+            # After `weight.data = ...`, which the aliases show, or cuDNN's packing of an RNN, which changes no value.
+            self.whole.data, is_written = self._gathered.copy_(self.whole), False
+        self.is_written |= self.is_narrow and (is_written or is_written_through_data)
         if before is not None and before.numel():
             after, own = self.own_part(self._gathered), local(self.shard)
             torch.where(after != before, after, own, out=own)

@@ -479,6 +479,8 @@ def a_write_that_16_bits_round_away_stops_all(form):
         with pytest.raises(MisconfigurationException, match=r"wrote to net\.blocks\.0\.up\.weight"):
             fit(write)
     assert_same_weights(fit(lambda weight: weight.data.abs().mul_(2)), fit(lambda weight: None))
+    if form == "full":  # cuDNN moves an RNN's weights to memory of its own in this way.
+        assert_same_weights(fit(lambda weight: weight.set_(weight.clone())), fit(lambda weight: None))
     assert "data" not in vars(nn.Parameter)
 
 
