@@ -208,5 +208,11 @@ def _show(undo: ExitStack, module: ModuleType, replacements: dict[str, Any]) -> 
 
         return property(read, write, lambda _: write(None, original))
 
-    undo.callback(setattr, module, "__class__", type(module))
-    module.__class__ = type("module", (type(module),), {name: view(name, new) for name, new in replacements.items()})
+    kind = type(module)
+    namespace: dict[str, Any] = {name: view(name, new) for name, new in replacements.items()}
+    if sys.version_info >= (3, 14) and not hasattr(kind, "__getattr__"):
+        # From a line's second run on, Python reads the module's dict and passes over the properties, unless the class
+        # has a lookup of its own.
+        namespace["__getattr__"] = kind.__getattribute__
+    undo.callback(setattr, module, "__class__", kind)
+    module.__class__ = type("module", (kind,), namespace)

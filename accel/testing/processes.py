@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import multiprocessing
 import os
 import pickle
 import random
@@ -95,6 +96,8 @@ def _fork(work: Callable[[], object]) -> int:
         try:
             torch.set_num_threads(1)  # The parent's OpenMP threads do not exist here.
             faulthandler.disable()
+            if multiprocessing.get_start_method() == "forkserver":  # The parent's server cannot be used from here.
+                multiprocessing.set_start_method("fork", force=True)
             work()
             status = 0
         finally:
