@@ -44,6 +44,7 @@ fi
 
 export PATH="$venv/bin:$base/bin:$PATH" PYTHONPATH="$PWD" ACCEL_TEST_NAMESPACE=1
 export RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true DO_NOT_TRACK=1 AWS_EC2_METADATA_DISABLED=true
+unset PYTHONDONTWRITEBYTECODE # Nothing was compiled when it was installed, and many processes import the same files.
 [ $# -gt 0 ] || set -- tests/cluster
 # The tests get a network with only loopback. When the shell in there ends, however it does, the kernel removes every
 # process, mount and network that they made.

@@ -1,8 +1,11 @@
+import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.job import COMMAND, STEPS, check_finished, hold_at, records
+from tests.cluster.network import LIMIT
 from tests.manual import printed_block, printed_command, read, write_files
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
@@ -45,7 +48,8 @@ def test_an_elastic_job_outlives_a_killed_worker_a_lost_host_and_a_new_one(netwo
     Path("train.py").write_text("from tests.cluster.job import fit\nfit()\n")
     variable, *command, script = printed_command("docs/clusters.md", "--nnodes=1:")
     # The later options win. They make the job smaller, and the wait for more hosts shorter.
-    command += ["--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=9", "--rdzv-conf=last_call_timeout=5", script]
+    command += ["--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=9", "--monitor-interval=1"]
+    command += [f"--rdzv-conf=last_call_timeout=5,read_timeout={LIMIT}", script]
     first, second, third = (network.host(f"node{number}") for number in (1, 2, 3))
     seen = set()
 
@@ -82,19 +86,29 @@ def test_an_elastic_job_outlives_a_killed_worker_a_lost_host_and_a_new_one(netwo
     assert all(each["first_step"] > 11 for each in check_finished(2))
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    ["mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none", "mpiexec.mpich"],
-    ids=["Open MPI", "MPICH"],
-)
-def test_two_mpi_jobs_on_one_node_never_meet(network, launcher):
-    host, rates = network.host("node1"), (0.01, 0.02)
+def start_open_mpi(hosts, command, variables):
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
+    return hosts[0].start("mpirun.openmpi", *options, *command, **variables)
+
+
+def start_mpich_on_two_nodes(hosts, command, variables):
+    """These hosts have no ssh, so mpiexec prints what is to be run on each."""
+    options = ["-launcher", "manual", "-hosts", "node1,node2", "-n", 2]
+    job = hosts[0].start("stdbuf", "-oL", "mpiexec.mpich", *options, *command, MASTER_ADDR="node1", **variables)
+    hosts[0].network.until(lambda: "HYDRA_LAUNCH_END" in job.output, [job])
+    for host, proxy in zip(hosts, re.findall("HYDRA_LAUNCH: (.*)", job.output), strict=True):
+        host.start(*shlex.split(proxy))
+    return job
+
+
+@pytest.mark.parametrize("start", [start_open_mpi, start_mpich_on_two_nodes], ids=["Open MPI", "MPICH"])
+def test_two_mpi_jobs_on_the_same_nodes_never_meet(network, start):
+    hosts, rates = [network.host("node1"), network.host("node2")], (0.01, 0.02)
     hold_at(3)
     jobs = []
     for rate in rates:
         Path(f"tmp{rate}").mkdir()  # Two Open MPI launchers can trip over each other as they make their folder.
-        variables = {"JOB_ROOT": f"job{rate}", "TMPDIR": Path(f"tmp{rate}").absolute()}
-        jobs.append(host.start(*launcher.split(), "-n", 2, *COMMAND, rate, **variables))
+        jobs.append(start(hosts, [*COMMAND, rate], {"JOB_ROOT": f"job{rate}", "TMPDIR": Path(f"tmp{rate}").absolute()}))
     network.until(lambda: len(records("held")) == 4, jobs)
     hold_at(STEPS)
     for job, rate in zip(jobs, rates, strict=True):

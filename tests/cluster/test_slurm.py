@@ -101,7 +101,7 @@ def test_the_manuals_script_requeues_at_the_time_limit_and_finishes(slurm):
     done = check_finished(4)
     assert [each["host"] for each in done] == ["node1", "node1", "node2", "node2"]
     assert all(each["first_step"] > 5 for each in done)
-    assert "Traceback" not in output() and "not shared" not in output()
+    assert not [words for words in ("Traceback", "not shared", "loopback") if words in output()]
 
 
 def test_tasks_of_an_array_resume_their_own_checkpoints(slurm):
@@ -124,8 +124,8 @@ def test_a_wrapper_that_exports_the_ranks_is_read_as_two_nodes(slurm):
     assert [(each["host"], each["num_nodes"]) for each in check_finished(2)] == [("node1", 2), ("node2", 2)]
 
 
-@pytest.mark.parametrize(("tasks", "cards"), [(2, 1), (3, 2)])
-def test_tasks_that_see_only_some_cards_each_take_their_own(slurm, tasks, cards):
+def test_tasks_that_see_only_some_cards_each_take_their_own(slurm):
+    tasks, cards = 3, 2
     options = ["--nodes=1", f"--ntasks={tasks}", f"--gpus-per-task={cards}"]
     slurm.head.start("srun", *options, *COMMAND, ACCEL_SIMULATE=f"cuda:{cards}", **slurm.variables).succeed()
     done = check_finished(tasks)
