@@ -42,9 +42,9 @@ def with_layouts(state: Any, layouts: Layouts, parameters: Mapping[str, Tensor])
     """`state`, with those tensors sharded as their parameters are now. All ranks call this together."""
 
     def lay_out(tensor: Tensor, name: str | None) -> Tensor:
-        if name not in parameters or _layout(tensor) == _layout(parameters[name]):
+        if (like := parameters.get(name or "")) is None or _layout(tensor) == _layout(like):
             return tensor
-        return sharded_like(parameters[name], whole(tensor))  # A sharded folder is read by shapes alone.
+        return sharded_like(like, whole(tensor))  # A sharded folder is read by shapes alone.
 
     def convert(value: Any, keys: Keys) -> Any:
         if repr(keys) not in layouts:

@@ -101,7 +101,7 @@ class EngineCore:
         return synchronize_batchnorm(module, self.strategy)
 
     def fuse(self, optimizer: Optimizer, schedulers: list[Any]) -> Optimizer:
-        """The optimizer to step in place of this one."""
+        """The optimizer to step in place of this one, on the parameters that the module has now."""
         follow_replacements(optimizer)
         if not self._fused_optimizers:
             return optimizer
