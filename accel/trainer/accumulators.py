@@ -38,6 +38,8 @@ class Accumulator:
             self.total = self.total + total
         elif isinstance(total, Tensor):
             self.total = (torch.clamp_min if self.reduce == "max" else torch.clamp_max)(total, self.total)
+        elif math.isnan(total):  # Python's max and min would keep it only in first place.
+            self.total = total
         else:
             self.total = (max if self.reduce == "max" else min)(float(self.total), total)
         self.weight += weight

@@ -46,6 +46,15 @@ def test_an_epoch_value_counts_each_sample_once(batch_value, options, expected):
     assert trainer().validate(model, NUMBERS) == [{"value": pytest.approx(expected)}]
 
 
+@pytest.mark.parametrize("reduce", [torch.max, torch.min])
+@pytest.mark.parametrize("place", range(3))
+def test_a_nan_in_any_batch_reaches_the_extremes(reduce, place):
+    values = [1.0, 2.0]
+    values.insert(place, np.nan)
+    model = validating(lambda self, batch, index: self.log("value", values[index], reduce_fx=reduce))
+    assert np.isnan(trainer().validate(model, NUMBERS)[0]["value"])
+
+
 def test_rows_follow_the_logging_cadence():
     class Counting(Regression):
         def training_step(self, batch, batch_idx):
