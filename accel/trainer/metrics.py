@@ -13,7 +13,7 @@ from accel.errors import MisconfigurationException
 from accel.notices import warn
 from accel.trainer import torchmetrics
 from accel.trainer.accumulators import Accumulator, Accumulators, Value, merge
-from accel.trainer.state import Progress
+from accel.trainer.progress import Progress
 
 if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer

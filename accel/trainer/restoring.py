@@ -12,8 +12,8 @@ from accel.engine.optimizer_state import restore_optimizer, restore_scheduler
 from accel.errors import CheckpointError
 from accel.notices import warn
 from accel.trainer.calls import overrides
+from accel.trainer.progress import progress_in_lightning
 from accel.trainer.saving import SCALER_KEY
-from accel.trainer.state import progress_in_lightning
 
 if TYPE_CHECKING:
     from accel.trainer.run_state import RunState

@@ -20,7 +20,7 @@ from accel.trainer.datamodule import DataModule
 from accel.trainer.metrics import Metrics
 from accel.trainer.module import Module
 from accel.trainer.predictions import Predictions
-from accel.trainer.state import Progress
+from accel.trainer.progress import Progress
 
 if TYPE_CHECKING:
     from accel.trainer.fit import FitLoop
