@@ -76,7 +76,7 @@ def keep_replicas_on_one_device(m: Migration, undo: ExitStack) -> None:
         return joined.to(_named(device))
 
     def share(devices: Any, *parameters: Tensor) -> tuple[Tensor, ...]:
-        return tuple(parameter.view_as(parameter) for _ in devices for parameter in parameters)
+        return parameters * len(devices)
 
     def copy(tensors: Any, devices: Any, buffer_size: int = 0) -> list[list[Tensor]]:
         """Each replica starts from the same buffers, and only the first one's updates last."""

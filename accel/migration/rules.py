@@ -303,6 +303,7 @@ def _models(t: Target) -> Iterator[Rule]:
     yield Rule("torch.nn.Module.half", MATCHED, f"Gives {short(t.dtypes.get(torch.float16, torch.float16))}.")
     compiles = f"Compiles with the {t.accelerator.compile_backend} backend."
     yield from _each("torch", "compile nn.Module.compile", MATCHED, compiles)
+    yield Rule("torch.lstm", MATCHED, "Under autocast on the CPU, runs without oneDNN." if t.is_cpu else "Unchanged.")
     if t.has_sparse:
         yield from _each("torch.nn", "Embedding EmbeddingBag", MATCHED, "Unchanged.")
     else:

@@ -221,6 +221,18 @@ def _histc(m: Migration, func: Any, /, input: Tensor, *args: Any, **kwargs: Any)
     return counts if out is None else out.resize_(counts.shape).copy_(counts)
 
 
+def _lstm(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Under autocast, torch hands an LSTM to oneDNN even where this CPU has no 16-bit kernel for it."""
+    if torch.compiler.is_compiling() or not torch.is_autocast_enabled("cpu"):
+        return func(*args, **kwargs)
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return func(*args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
 def _device(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> torch.device:
     is_index = len(args) == 1 and isinstance(args[0], int) and args[0] >= 0
     device = func("cuda", args[0]) if is_index else func(*args, **kwargs)
@@ -248,6 +260,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.pin_memory: _pin_memory,
     Tensor.histc: _histc,
     torch.histc: _histc,
+    torch.lstm: _lstm,
     torch.device: _device,
     **_QUESTIONS,
 }

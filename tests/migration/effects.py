@@ -106,6 +106,14 @@ def new(name):
     assert placed(getattr(torch.ones(1), name)(*arguments, device="cuda", dtype=torch.half), T.half).shape == (2,)
 
 
+@checks("torch.lstm", fires=False)
+def lstm():
+    layer, x = nn.LSTM(4, 4).cuda(), torch.randn(3, 2, 4).cuda()
+    with torch.autocast("cuda"):
+        mixed = layer(x)[0]
+    assert_close(placed(mixed.float()), placed(layer(x)[0]), atol=0.02, rtol=0)
+
+
 @checks("torch.histc")
 def histc():
     experts = torch.tensor([0, 2, 2, 3, 4], dtype=torch.int32).cuda()
@@ -969,6 +977,9 @@ def data_parallel_by_hand():
             return outputs
 
     assert [len(share) for share in Ungathered(layer, [0, 1])(x)] == [3, 2]
+    table = nn.Embedding(2, 1, sparse=True).cuda()
+    nn.DataParallel(table, [0, 1])(torch.tensor([0, 1, 1])).sum().backward()
+    assert table.weight.grad.to_dense().tolist() == [[1], [2]]
 
 
 @checks(*each("apex.parallel", "DistributedDataParallel convert_syncbn_model"), on=_COLLECTIVE)
