@@ -331,7 +331,7 @@ def parameters_of(*optimizers: Any) -> list[Tensor]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def scale_gradients(parameters: list[Tensor], factor: float) -> None:
+def scale_gradients(parameters: list[Tensor], factor: float | Tensor) -> None:
     with torch.no_grad():
         for parameter in parameters:
             if parameter.grad is not None:

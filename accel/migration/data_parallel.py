@@ -83,8 +83,9 @@ def keep_replicas_on_one_device(m: Migration, undo: ExitStack) -> None:
         first = [tensor.detach() for tensor in tensors]
         return [first, *([tensor.clone() for tensor in first] for _ in devices[1:])]
 
-    for kind, function in ((Scatter, scatter), (Gather, gather), (Broadcast, share)):
-        assign(undo, kind, "apply", staticmethod(function))
+    assign(undo, Scatter, "apply", staticmethod(scatter))
+    assign(undo, Gather, "apply", staticmethod(gather))
+    assign(undo, Broadcast, "apply", staticmethod(share))
     assign(undo, comm, "broadcast_coalesced", copy)
     assign(undo, sys.modules[nn.DataParallel.__module__], "parallel_apply", partial(_apply_in_turn, m))
 
