@@ -124,6 +124,8 @@ def _restore_defaults_later(undo: ExitStack) -> None:
     def restore(device: torch.device | None) -> None:
         if default_device() != device:
             torch.set_default_device(device)
+        if device is None:  # On torch 2.9, `get_default_device` fails on what setting None leaves there.
+            vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
 
     undo.callback(restore, default_device())
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -61,7 +61,7 @@ def test_leaving_restores_everything_even_after_an_error():
     assert is_available() == torch.cuda.is_available() == (torch.cuda.device_count() > 0)
     assert torch.ones(1).half().dtype == torch.float16
     assert (torch.ones(1).device.type, torch.ones(1).dtype) == ("cpu", torch.float32)
-    assert not torch.overrides._get_current_function_mode_stack()
+    assert not torch.overrides._get_current_function_mode_stack() and torch.get_default_device().type == "cpu"
     assert torch.device("cuda") != torch.device("cuda:0") and hash(torch.device("cpu")) == hash(torch.device("cpu"))
     assert not {"apex", "apex.amp", "pynvml"} & set(sys.modules)
 
