@@ -1,4 +1,5 @@
 import gc
+import itertools
 import multiprocessing
 import os
 import sys
@@ -26,6 +27,11 @@ LONGEST = (
     "tests/testing/test_conformance.py",
     "tests/weights/test_many_ranks.py",
     "tests/cli/test_stages.py",
+    "tests/testing/test_verify.py",
+    "tests/simulation/test_device.py",
+    "tests/engine/test_two_ranks.py",
+    "tests/trainer/test_differential.py",
+    "tests/test_wheel.py",
 )
 # These test how a process ends, so theirs end as a user's do. See scripts/spare_gc.py.
 ABOUT_ENDING = (
@@ -74,6 +80,19 @@ def pytest_runtest_setup(item):
 
             if not getattr(accelerators, f"{name.upper()}Accelerator").is_available():
                 pytest.skip(f"no {name} device")
+
+
+@pytest.fixture(scope="module")
+def _folders(request, tmp_path_factory):
+    parent = tmp_path_factory.mktemp(request.path.stem)
+    return (parent / f"{request.path.stem}_{number}" for number in itertools.count())
+
+
+@pytest.fixture
+def tmp_path(_folders):
+    """pytest's has thousands of siblings, each of which `verify` and `estimate` would link to on every call."""
+    (folder := next(_folders)).mkdir()
+    return folder
 
 
 @pytest.fixture(autouse=True)
