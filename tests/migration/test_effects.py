@@ -7,6 +7,7 @@ from accel.migration.rules import table
 from accel.migration.target import Target
 from tests.migration.effects import CHECKS
 from tests.migration.helpers import python
+from tests.simulation.isolated import needs_simulation
 
 RULES = list(table(Target.described_by("hpu")))
 
@@ -17,6 +18,7 @@ def results(target, lazy=False):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@needs_simulation
 @pytest.mark.parametrize("call", RULES)
 def test_each_rule_has_its_effect_on_the_simulated_hpu(call):
     assert call in CHECKS, "This rule has no check in effects.py."
