@@ -27,7 +27,8 @@ if ! hash ip mpiexec.mpich munged mpirun.openmpi sbatch slurmctld slurmd 2> /dev
             chmod +x /usr/sbin/policy-rc.d
         fi
         apt-get update -qq
-        DEBIAN_FRONTEND=noninteractive nice apt-get install -qq --no-install-recommends "${packages[@]}" > /dev/null
+        DEBIAN_FRONTEND=noninteractive apt-get install -qq -o DPkg::Lock::Timeout=600 --no-install-recommends \
+            "${packages[@]}" > /dev/null
     )
 fi
 "${isolated[@]}" ip link add probe type bridge 2> /dev/null || skip "this kernel cannot join namespaces by a bridge"

@@ -12,7 +12,7 @@ _HARMLESS = re.compile(
 )
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC|HF)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING).*")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|pin", re.IGNORECASE)
-_PASSWORD = re.compile(r"(://)[^/\s:@]*:(?!\d+/)[^\s@]*@")  # A port is no password.
+_PASSWORD = re.compile(r"(://)[^/\s:@]*:(?!\d+[/?])[^\s@]*@")  # A port is no password.
 _QUERY = re.compile(r"(://[^\s?]*)\?[\w.-]+=[^\s'\"]*")
 _URL = re.compile(r"://[^\s'\"]+")
 _SECRET_PARAMETER = re.compile(

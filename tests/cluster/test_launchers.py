@@ -122,6 +122,8 @@ def test_the_trainer_and_the_engine_run_in_ray_train(network):
     host = network.host("alone", connected=False)
     patience = {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": 400, "RAY_worker_register_timeout_seconds": 400}
     patience |= {"RAY_raylet_start_wait_time_s": 400, "RAY_agent_register_timeout_ms": 400_000}
+    patience |= {"RAY_py_gcs_connect_timeout_s": 400, "RAY_health_check_timeout_ms": 400_000}
+    patience |= {"RAY_memory_monitor_refresh_ms": 0}  # It would kill workers for the memory that other programs use.
     output = host.start("python", "-m", "tests.cluster.on_ray", RAY_worker_niceness=0, **patience).succeed()
     assert "all ranks stop" not in output
     assert all(each["first_step"] == 4 for each in check_finished(2))
