@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests marked `cluster` against real SLURM, MPI, torchrun, Ray and MLflow. Arguments replace the default
-# selection. The first run installs Debian packages, and builds .venv-cluster on top of .venv (or of $BASE_VENV).
+# Runs the tests marked `cluster` against real SLURM, MPI, torchrun, Ray and MLflow. Arguments go to pytest.
+# The first run installs Debian packages, and builds .venv-cluster on top of .venv (or of $BASE_VENV).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 base="${BASE_VENV:-$PWD/.venv}"
@@ -46,7 +46,6 @@ fi
 export PATH="$venv/bin:$base/bin:$PATH" PYTHONPATH="$PWD" ACCEL_TEST_NAMESPACE=1
 export RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true DO_NOT_TRACK=1 AWS_EC2_METADATA_DISABLED=true
 unset PYTHONDONTWRITEBYTECODE # Nothing was compiled when it was installed, and many processes import the same files.
-[ $# -gt 0 ] || set -- tests/cluster
 # The tests get a network with only loopback. When the shell in there ends, however it does, the kernel removes every
 # process, mount and network that they made.
-exec "${isolated[@]}" bash -c 'ip link set lo up && python -m pytest -m cluster "$@"; exit' - "$@"
+exec "${isolated[@]}" bash -c 'ip link set lo up && python -m pytest -m cluster -o testpaths=tests/cluster "$@"; exit' - "$@"
