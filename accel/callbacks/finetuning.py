@@ -141,7 +141,7 @@ class BackboneFinetuning(BaseFinetuning):
         backbone_initial_ratio_lr: The backbone's first rate, as a share of the first group's.
         backbone_initial_lr: That rate itself, in place of the share.
         should_align: Keep the rate from rising past the first group's.
-        initial_denom_lr: Refused if it asks for another first rate than the two above, which alone set it.
+        initial_denom_lr: Ignored as in Lightning, with a warning if it asks for another first rate.
         train_bn: Whether the backbone's batch norms may join the new group.
         verbose: Report both rates in each epoch.
         rounding: The decimals in that report.
@@ -170,9 +170,9 @@ class BackboneFinetuning(BaseFinetuning):
         agrees = backbone_initial_lr is not None or math.isclose(initial_denom_lr * backbone_initial_ratio_lr, 1)
         is_unread = type(self).finetune_function is BackboneFinetuning.finetune_function
         if initial_denom_lr != 10 and is_unread and not agrees:
-            raise MisconfigurationException(
+            warn(
                 f"BackboneFinetuning does not divide by initial_denom_lr={initial_denom_lr}, and nor does Lightning's. "
-                f"Pass backbone_initial_ratio_lr=1/{initial_denom_lr} for that rate, or leave it out for Lightning's."
+                f"Pass backbone_initial_ratio_lr=1/{initial_denom_lr} for that rate."
             )
 
     def state_dict(self) -> dict[str, Any]:

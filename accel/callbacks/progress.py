@@ -93,7 +93,6 @@ class Task:
 class RichProgressBar(ProgressBar):
     """Shows rate, time left and metrics. It redraws by the clock, so a step costs it one look at the time.
 
-
     It goes to stderr, without Lightning's `v_num`. On a terminal, what you print appears above it, and in a notebook it
     needs no widgets. Elsewhere it writes a plain line for each epoch, and one every 30 seconds. Reading a metric waits
     for the device, so it does that only on logging steps and after an epoch or a validation.

@@ -25,7 +25,6 @@ _FLUSH_SECONDS = 10.0
 class CSVLogger(FolderLogger):
     """Writes one row for each call of `log_metrics` to `save_dir/name/version_N/metrics.csv`.
 
-
     A killed run leaves a readable file. A name or text that starts with `=`, `+`, `-`, `@` or `'` gets a leading `'`,
     so that a spreadsheet does not run it. A new run in a `version` that has rows moves them to `metrics.csv.dropped-N`,
     where Lightning deletes them. The hyperparameters go to `hparams.yaml`.

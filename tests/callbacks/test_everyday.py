@@ -207,7 +207,6 @@ def test_fit_loop_lets_a_run_go_on_and_refuses_what_would_do_nothing():
         (lambda: GradientAccumulationScheduler({0: 0}), "batches from 1"),
         (lambda: train(GradientAccumulationScheduler({0: 2}), accumulate_grad_batches=3), "Drop one"),
         (lambda: train(GradientAccumulationScheduler({0: 2}), global_batch_size=8), "global_batch_size"),
-        (lambda: BackboneFinetuning(initial_denom_lr=100), "backbone_initial_ratio_lr=1/100"),
         (lambda: train(BackboneFinetuning(), model=Validated()), "`backbone`"),
         (lambda: writer(accel, "step"), "batch_and_epoch"),
         (lambda: CombinedLoader([], "minsize"), "Did you mean 'min_size'"),
@@ -232,3 +231,8 @@ def test_on_two_ranks():
     environment = {**os.environ, "PYTHONPATH": str(here.parents[2])}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
     assert (done.returncode, done.stdout.count("all checked")) == (0, 2), done.stderr[-4000:]
+
+
+def test_an_initial_denom_lr_that_lightning_ignores_gets_a_warning():
+    with pytest.warns(UserWarning, match="backbone_initial_ratio_lr=1/100"):
+        BackboneFinetuning(initial_denom_lr=100)
