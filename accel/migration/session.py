@@ -30,7 +30,7 @@ from accel.migration import (  # noqa: F401
 )
 from accel.migration.state import Migration
 from accel.migration.target import Target
-from accel.migration.tensors import MigrationMode
+from accel.migration.tensors import MigrationMode, set_default_device
 from accel.notices import current_rank, notice
 
 _for_life = ExitStack()  # Holds a child process's migration, which never ends.
@@ -122,10 +122,8 @@ def _restore_defaults_later(undo: ExitStack) -> None:
         return getattr(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", None)
 
     def restore(device: torch.device | None) -> None:
-        if default_device() != device:
-            torch.set_default_device(device)
-        if device is None:  # On torch 2.9, `get_default_device` fails on what setting None leaves there.
-            vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
+        if device is None or default_device() != device:
+            set_default_device(device)
 
     undo.callback(restore, default_device())
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())

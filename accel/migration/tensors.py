@@ -312,7 +312,13 @@ def _set_default_tensor_type(m: Migration, call: str, original: Any, t: Any) -> 
         return original(t)
     device, dtype = noted_placement(m, call, asked, dtype)
     torch.set_default_dtype(dtype)
-    torch.set_default_device(device if asked == "cuda" else None)
+    set_default_device(device if asked == "cuda" else None)
+
+
+def set_default_device(device: Any) -> None:
+    torch.set_default_device(device)
+    if device is None:  # On torch 2.9, `get_default_device` fails on what setting None leaves there.
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
 
 
 @replaces("torch.Tensor.record_stream")
