@@ -1,7 +1,7 @@
 """Data-parallel training: one process for each device, each with the whole model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from itertools import chain
 from typing import Any
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from accel.accelerators import Accelerator
 from accel.distributed.cluster import PROGRAM, Cluster
 from accel.distributed.drift import compare_optimizers, compare_weights
+from accel.distributed.gloo import starting_batch_threads
 from accel.distributed.graph import marks_behind
 from accel.distributed.group import Group
 from accel.distributed.launch import join
@@ -150,10 +151,13 @@ class DDPStrategy(Collectives):
         if dist.get_backend() == "fake":  # torch's stand-in for absent ranks, which no real backend can join.
             backend = "fake"
         key = (dist.group.WORLD, purpose, backend, self.timeout)
-        if key not in _groups and rows is None:
-            _groups[key] = dist.new_group(backend=backend, timeout=self.timeout)
-        elif key not in _groups and rows is not None:
-            _groups[key] = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout, backend)[0]
+        if key not in _groups:
+            # Not beside a card: there loaders' workers fill the cores, and an exchange must not wait for them.
+            with starting_batch_threads() if self.process_group_backend == "gloo" else nullcontext():
+                if rows is None:
+                    _groups[key] = dist.new_group(backend=backend, timeout=self.timeout)
+                else:
+                    _groups[key] = dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout, backend)[0]
         return _groups[key]
 
     def _make_mesh(self) -> "dist.DeviceMesh":
