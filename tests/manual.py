@@ -1,4 +1,4 @@
-"""Reading the manual's examples. `python -m tests.manual` draws the tutorial's pictures anew from their real output."""
+"""Reading the manual's examples. `python -m tests.manual` draws the manual's pictures anew from their real output."""
 
 import html
 import os
@@ -7,8 +7,11 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import textwrap
+from contextlib import suppress
 from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
 
 ROOT = Path(__file__).parents[1]
 _COLUMNS = 118
@@ -77,16 +80,46 @@ def run(command):
     return result.stdout
 
 
+def on_a_terminal(command):
+    """What a command leaves on a terminal: the lines that it has not erased, with their colours."""
+    ours, theirs = os.openpty()
+    environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": str(_COLUMNS)}
+    environment.pop("NO_COLOR", None)
+    output = b""
+    with subprocess.Popen([sys.executable, "-m", *command.split()], stdout=theirs, stderr=theirs, env=environment) as p:
+        os.close(theirs)
+        with suppress(OSError):  # Linux raises where the output ends.
+            while chunk := os.read(ours, 2**16):
+                output += chunk
+    assert p.returncode == 0, output
+    lines = [""]
+    for part in re.split(r"(\n|\x1b\[2K|\x1b\[1A)", re.sub(r"\r|\x1b\[\?25[hl]", "", output.decode())):
+        if part == "\n":
+            lines.append("")
+        elif part == "\x1b[1A":  # The cursor goes up.
+            lines.pop()
+        else:
+            lines[-1] = "" if part == "\x1b[2K" else lines[-1] + part
+    return "\n".join(lines)
+
+
 def picture(command, output):
     output = output.replace(os.getcwd() + os.sep, "").replace(f"{ROOT}{os.sep}", "")
-    wrap = textwrap.TextWrapper(_COLUMNS, subsequent_indent="    ", replace_whitespace=False).wrap
-    rows = [(part, "#9ece6a") for part in wrap(f"$ {command}")]
-    rows += [(part, "#c0caf5") for line in output.splitlines() for part in wrap(line) or [""]]
-    height = 19 * len(rows) + 26
-    texts = (
-        f'<text x="16" y="{28 + 19 * index}" fill="{color}" xml:space="preserve">{html.escape(row)}</text>\n'
-        for index, (row, color) in enumerate(rows)
-    )
+    console = Console(width=_COLUMNS)
+    rows = [*Text(f"$ {command}", "#9ece6a").wrap(console, _COLUMNS)]
+    rows += Text.from_ansi(output.rstrip()).wrap(console, _COLUMNS)
+    height, texts = 19 * len(rows) + 26, []
+    for index, row in enumerate(rows):
+        column = 0
+        for text, style, _ in row.render(console):
+            style = console.get_style(row.style or "none") + style
+            color = style.color.get_truecolor().hex if style.color and not style.color.is_system_defined else "#c0caf5"
+            # A curve's dots come from another font with other widths, so each piece is put in its own column.
+            for piece in re.finditer(r"[!-~]+(?: +[!-~]+)*|─+|\S", text):
+                x, width = 16 + 7.8 * (column + piece.start()), 7.8 * len(piece[0])
+                place = f'x="{x:.1f}" y="{28 + 19 * index}" textLength="{width:.1f}"'
+                texts.append(f'<text {place} fill="{color}" xml:space="preserve">{html.escape(piece[0])}</text>\n')
+            column += len(text)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="960" height="{height}" viewBox="0 0 960 {height}" '
         'font-family="ui-monospace, Menlo, Consolas, monospace" font-size="13">\n'
@@ -102,6 +135,10 @@ def main():
         for block, name in re.findall(r"(^```console\n[^`]*```)\n\n!\[[^]]*\]\(([^)]+)\)", text, re.M):
             outputs = [(command, run(command)) for command in commands(block)]
             (ROOT / "docs" / name).write_text(picture(*outputs[-1]), "utf-8")
+        os.chdir(ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        (ROOT / "docs/demo.svg").write_text(picture("accel fit text", on_a_terminal("accel fit text")), "utf-8")
         os.chdir(ROOT)
 
 

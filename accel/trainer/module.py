@@ -69,8 +69,8 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
         optimizer step. By default that is the number of samples that the DataLoader batched, or else 1.
 
         Weights that are device tensors are read together, with one wait for each optimizer step. They cost one for each
-        batch with float16, LBFGS, a hook around backward, or gradients that cross ranks, and in the first batch of a
-        run on several ranks.
+        batch with LBFGS, a hook after backward, or gradients that cross ranks. So they do on several ranks with float16
+        and in a run's first batch, and under FSDP with float16 or a hook before backward.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define `training_step`.")
 
