@@ -23,7 +23,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             group_by_category: false
-            line_length: 80
+            line_length: 84
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
@@ -31,7 +31,7 @@ plugins:
             show_signature_annotations: true
             show_source: false
 nav:
-  - index.md
+  - Overview: index.md
   - tutorial.md
   - Training:
       - trainer.md

@@ -42,6 +42,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     """Links are written for the repository, in which the manual is one folder down."""
     if page.file.src_uri == "migration-rules.md":
         markdown += _migration_rules()
+        page.meta["hide"] = ["toc"]  # The table needs the width.
     markdown = _SOURCE_LINK.sub(partial(_link_to_reference, "../" * page.file.src_uri.count("/")), markdown)
     markdown = re.sub(r"\]\(((?:\.\./)*)docs/", r"](\1", markdown)
     markdown = re.sub(r"\]\(\.\./(examples/|CONTRIBUTING)", r"](\1", markdown.replace("](../README.md", "](index.md"))
@@ -53,10 +54,10 @@ def _migration_rules() -> str:
     targets = ("hpu", "xpu", "mps", "xla", "cpu")
     tables = [table(Target(registry.lookup(name)(), name == "cpu")) for name in targets]
     intels = runpy.run_path(str(ROOT / "tests/migration/gaudi_table.py"))["STATUS"]
-    rows = [["call", "effect on HPU", *map(str.upper, targets)], ["---"] * (2 + len(targets))]
+    rows = [["call, and its effect on HPU", *map(str.upper, targets)], ["---"] * (1 + len(targets))]
     for name, rule in sorted(tables[0].items()):
         call = f"`{name}`" if rule.call in intels else f"`{name}` *"
-        rows.append([call, rule.effect, *(other[name].verdict for other in tables)])
+        rows.append([f"{call}<br>{rule.effect}", *(other[name].verdict for other in tables)])
     head = "\n## All rules\n\nA star marks a rule that Intel's table lacks.\n\n"
     return head + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
