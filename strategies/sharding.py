@@ -109,12 +109,11 @@ class Root(nn.Module):
         for weight in self.weights:
             weight.check_shard()
             weight.change, weight.is_written = None, False
-        aliases = {id(weight.whole): weight.aliases for weight in self.weights if weight.is_narrow}
         try:
             with self.lockstep.step(self._expected.get(what, ()), lambda index: self.units[index].serve()) as schedule:
                 self.schedule, self.in_trainer_step = schedule, in_trainer_step
                 self.steps_by_hand = in_trainer_step and not self.module.automatic_optimization
-                with collecting_aliases(aliases):
+                with collecting_aliases([weight for weight in self.weights if weight.is_narrow]):
                     result = self(lambda: step(*args, **kwargs))
             for unit in self.units:
                 unit.keep_changes()

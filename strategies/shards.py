@@ -22,7 +22,7 @@ class Weight:
         """Whether the whole has the shard's dtype and device, so that a write to it can be copied back."""
         self.is_narrow = whole.itemsize < shard.itemsize
         self.aliases: list[Tensor] = []
-        """What the step has got from `whole.data`. Collected only if the whole is narrow."""
+        """What the step has got from the `data` of the whole or its views. Collected only if the whole is narrow."""
         self.is_written = False
         """Whether the step has written to a narrow whole. Rounding hides a small change to its values."""
         self.is_used = self.is_filled = False
@@ -34,6 +34,7 @@ class Weight:
         self.data_dimensions = shard.device_mesh.ndim - (whole.device_mesh.ndim if isinstance(whole, DTensor) else 0)
         """How many of the mesh's dimensions, from the first on, are FSDP's."""
         self._gathered, self._storage = local(whole), shard.untyped_storage()
+        self.gathered_storage = self._gathered.untyped_storage()
         self._is_trained, self._dtype = shard.requires_grad, shard.dtype
         self._before: tuple[Tensor | None, Tensor, int | None] | None = None
         self._whole_version: int | None = None
@@ -71,7 +72,7 @@ class Weight:
         self._share_zeroing()
         is_written = version(self.whole) != self._whole_version
         is_written_through_data = any(map(version, self.aliases))
-        if not isinstance(self.whole, DTensor) and self.whole.untyped_storage() is not self._gathered.untyped_storage():
+        if not isinstance(self.whole, DTensor) and self.whole.untyped_storage() is not self.gathered_storage:
             # After `weight.data = ...`, which the aliases show, or cuDNN's packing of an RNN, which changes no value.
             self.whole.data, is_written = self._gathered.copy_(self.whole), False
         self.is_written |= self.is_narrow and (is_written or is_written_through_data)

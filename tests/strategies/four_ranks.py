@@ -475,13 +475,13 @@ def a_write_that_16_bits_round_away_stops_all(form):
         weight.data = weight.data * 0.99999
 
     writes = [lambda weight: weight.mul_(0.99999), lambda weight: weight.data.mul_(0.99999)]
-    for write in writes + [assign] * (form == "full"):
+    for write in writes + [assign, lambda weight: weight[0].data.mul_(0.99999)] * (form == "full"):
         with pytest.raises(MisconfigurationException, match=r"wrote to net\.blocks\.0\.up\.weight"):
             fit(write)
     assert_same_weights(fit(lambda weight: weight.data.abs().mul_(2)), fit(lambda weight: None))
     if form == "full":  # cuDNN moves an RNN's weights to memory of its own in this way.
         assert_same_weights(fit(lambda weight: weight.set_(weight.clone())), fit(lambda weight: None))
-    assert "data" not in vars(nn.Parameter)
+    assert "data" not in vars(torch.Tensor)
 
 
 @scenario("full", "own", "tensor_2x2")
