@@ -22,7 +22,7 @@ _GO_BETWEENS = ("torch.", "accel.migration.", "accel.operators.watch.")
 # What these compute for themselves is not the model's doing, and the user cannot rewrite it.
 _MACHINERY = (
     *("torch.optim.", "torch.amp.", "torch.distributed.", "torch.serialization.", "torch._tensor_str."),
-    *("torch.nn.init.", "torch.nn.utils.clip_grad.", "habana_frameworks."),
+    *("torch.nn.init.", "torch.nn.utils.clip_grad.", "habana_frameworks.", "torch_xla."),
 )
 
 
