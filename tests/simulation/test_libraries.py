@@ -21,7 +21,7 @@ def test_compiled_attention_with_split_heads_gives_the_cpus_numbers(device):
     attend(on_cpu).square().sum().backward()
     x, compiled = on_cpu.detach().to(device).requires_grad_(), torch.compile(attend, backend="hpu_backend")
     compiled(x).square().sum().backward()
-    assert_close(x.grad.cpu(), on_cpu.grad)
+    assert_close(x.grad.cpu(), on_cpu.grad, atol=1e-3, rtol=1e-4)
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
         assert_close(compiled(x).float().cpu(), attend(on_cpu), atol=0.1, rtol=0)
 

@@ -41,7 +41,8 @@ def test_one_process_exports_the_shards_of_a_module_that_cuts_itself_up(saved, f
     Path("run.yaml").write_text(
         f"model: {{class_path: tests.weights.many_ranks.{kind}}}\ntrainer: {{devices: 4, strategy: {strategy}}}"
     )
-    in_new_process("export", "run.yaml", "--target=safetensors", "--module=net", "--ckpt", saved / f"{form}.ckpt")
+    words = "export", "run.yaml", "--target=safetensors", "--module=net", "--ckpt", saved / f"{form}.ckpt"
+    in_new_process(*words, PYTHONPATH=str(Path(__file__).parents[2]))
     accel.weights.load(exported := Net(), "model")
     accel.weights.load(expected := Net(), saved / form)
     assert_same(exported, expected)
