@@ -8,6 +8,8 @@ import venv
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.manual import printed_arguments
 
 CHECKOUT = Path(__file__).parents[1]
@@ -21,6 +23,7 @@ def run(*command):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout():
     # From a copy, so that the build neither writes into the checkout nor picks up an earlier build's files.
     for name in SOURCES:

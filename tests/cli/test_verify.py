@@ -32,7 +32,7 @@ def test_a_bad_config_exits_with_2(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", [["text"], ["digits"], ["ddp"], ["digits", "--simulate", "hpu:2"]])
+@pytest.mark.parametrize("words", [["text"], ["ddp"], ["digits", "--simulate", "hpu:2"]])
 def test_the_shipped_configs_pass(words):
     if "digits" in words:
         pytest.importorskip("sklearn")

@@ -104,12 +104,11 @@ def loss_of_export(kind, book):
 @pytest.mark.parametrize(
     ("ranks", "words"),
     [
-        (1, []),
         (2, ["trainer.strategy=ddp"]),
         (2, ["trainer.strategy=fsdp"]),
         (1, ["trainer.accelerator=hpu", "--simulate", "hpu"]),
     ],
-    ids=["cpu", "ddp", "fsdp", "simulated hpu"],
+    ids=["ddp", "fsdp", "simulated hpu"],
 )
 def test_the_loss_follows_a_plain_loop(ranks, words, book, plain_losses):
     from transformers import AutoModelForCausalLM

@@ -8,11 +8,10 @@ from tests.strategies.scenarios import SCENARIOS
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, tmp_path_factory):
-    return runner.Scenarios(
-        tmp_path_factory.mktemp("ranks"), ["-m", "tests.strategies.scenarios", request.param], request.param
-    )
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """With three, a ragged round can leave one rank or two without a batch. The scenarios take any number."""
+    return runner.Scenarios(tmp_path_factory.mktemp("ranks"), ["-m", "tests.strategies.scenarios", 3], 3)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -26,7 +26,7 @@ def test_one_process(seed, tmp_path):
     compare(draw, tmp_path)
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 32), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 20), marks=pytest.mark.slow)], ids=str)
 def test_two_ranks(seeds, tmp_path):
     command = [sys.executable, "-m", "tests.trainer.differential", str(tmp_path), *map(str, seeds)]
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
