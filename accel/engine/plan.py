@@ -4,11 +4,13 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
+from torch.optim import Optimizer
 
 from accel import internals
 from accel.accelerators import Accelerator
 from accel.accelerators import registry as accelerators
 from accel.distributed.cluster import Cluster, check_cluster, count_nodes, detect_cluster
+from accel.engine.optimizers import searches
 from accel.engine.precision import dtype_of, parse_precision, with_dtype
 from accel.errors import MisconfigurationException, if_lightnings
 from accel.notices import Change
@@ -110,6 +112,20 @@ def make_plan(
         settings=tuple(settings),
     )
     return plan, splitter
+
+
+def check_optimizers(optimizers: list[Optimizer], strategy: Strategy, loss_scaling: bool) -> None:
+    """The one refusal that `make_plan` cannot give, since optimizers are built on the placed module's parameters."""
+    obstacles = {}
+    if strategy.sharded:
+        obstacles[f"the {strategies.name_of(strategy)} strategy"] = "strategy='ddp'"
+    if loss_scaling:
+        obstacles["the loss scaler of 16-mixed"] = "precision='bf16-mixed' or '32-true'"
+    if obstacles and (optimizer := next(filter(searches, optimizers), None)):
+        raise MisconfigurationException(
+            f"The Plan cannot run {type(optimizer).__name__}, which evaluates the loss again inside its step, with "
+            f"{' or '.join(obstacles)}. Use {', and '.join(obstacles.values())}."
+        )
 
 
 def forward_only(reason: str) -> Change:

@@ -15,6 +15,7 @@ from accel.data.sources import Round
 from accel.engine import stock_step
 from accel.engine.local_gradients import LocalGradients, all_equal
 from accel.engine.optimizers import Closure, searches, takes_closure
+from accel.engine.plan import check_optimizers
 from accel.engine.scaler import LossScaler
 from accel.engine.write_detector import WriteDetector
 from accel.engine.zero_weight import clearing_nans, discarding_gradients
@@ -59,11 +60,7 @@ class Step:
         self.optimizers = list(optimizers)
         self._taking_closures = list(filter(takes_closure, optimizers))
         self.searches = any(map(searches, optimizers))
-        if self.searches and (self.scaler or self.strategy.sharded):
-            raise MisconfigurationException(
-                "An optimizer that evaluates the loss again, such as LBFGS, works neither with a loss scaler nor with "
-                "FSDP. Use precision='bf16-mixed' or '32-true', and strategy='ddp'."
-            )
+        check_optimizers(optimizers, self.strategy, loss_scaling=self.scaler is not None)
         self.watch_parameters()
 
     def watch_parameters(self) -> None:

@@ -46,6 +46,8 @@ OPTIMIZERS = {
 
 
 class Net(accel.Module):
+    has_started = False
+
     def __init__(self, optimizer):
         super().__init__()
         torch.manual_seed(0)
@@ -55,6 +57,9 @@ class Net(accel.Module):
         if self.trainer.plan.strategy == "model_parallel" and self.trainer.world_size > 1:
             plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
             parallelize_module(self.layers, self.device_mesh["tensor_parallel"], plan)
+
+    def on_fit_start(self):
+        self.has_started = True
 
     def training_step(self, batch):
         return (self.layers(batch[0]).float() - batch[0].float()).square().mean() / 2
@@ -96,6 +101,8 @@ def outcome(devices, strategy, precision, optimizer):
     try:
         trainer.fit(model, DataLoader(TensorDataset(inputs()), SAMPLES // replicas))
     except MisconfigurationException as error:
+        if str(error).startswith(f"The Plan cannot run {optimizer}") and not model.has_started:
+            return "refused by the Plan"
         return "refused before a step" if not trainer.global_step else f"refused late: {error}"
     if trainer.plan.accelerator == "hpu" and devices > 1:
         assert os.environ["ID"] == os.environ["HLS_MODULE_ID"] == str(trainer.global_rank), "HCCL was not set up"

@@ -21,7 +21,9 @@ def expected(name, devices, strategy, precision, optimizer):
     if strategy not in RUNS[name] and (strategy, devices) != ("single_device", 1):
         return "refused by the Plan"
     is_scaled = precision == "16-mixed" and name != "hpu"
-    if (optimizer == "LBFGS" and (is_scaled or strategy in SHARDING)) or (optimizer == "TwoPasses" and is_scaled):
+    if optimizer == "LBFGS" and (is_scaled or strategy in SHARDING):
+        return "refused by the Plan"
+    if optimizer == "TwoPasses" and is_scaled:  # Only its first step shows that it calls the closure twice.
         return "refused before a step"
     return "trains"
 
