@@ -59,14 +59,17 @@ class EngineCore:
     def start(self) -> None:
         """Start the other ranks if nobody has, and set up this rank's device."""
         self.strategy.setup_environment()
-        if not self._announced:
-            self._announced = True
-            notice(str(self.plan))
-            self.generators.say_if_unsaved()
         device = self.strategy.root_device
         if self._may_use_tf32 and self.accelerator.enable_tf32(device):
             self.announce(Change("matmul", "float32", "TF32", "precision='auto', and this card has it"))
         self.precision = Precision(self.plan.precision, self.accelerator, device, self.announce)
+
+    def show_plan(self) -> None:
+        """Once, after `start`. Later changes print as further lines of it, so other notices should come first."""
+        if not self._announced:
+            self._announced = True
+            self.generators.say_if_unsaved()
+            notice(str(self.plan))
 
     def start_training(self) -> Step:
         device = self.strategy.root_device
@@ -78,7 +81,8 @@ class EngineCore:
         """Add to the Plan a change that depends on the model."""
         if change not in self.plan.changes:
             self.plan = replace(self.plan, changes=(*self.plan.changes, change))
-            notice(f"  {change}")
+            if self._announced:
+                notice(f"  {change}")
 
     def leave_step_apart(self, reason: str) -> None:
         """Before the start: `compile="step"` will compile the forward pass only."""

@@ -174,6 +174,7 @@ class Engine:
     def _start(self) -> OwnLoop:
         if self._loop is None:
             self._core.start()
+            self._core.show_plan()
             self._loop = OwnLoop(self._core, partial(self.call, "on_after_optimizer_step", strategy=self.strategy))
             for logger in self.loggers:
                 if hasattr(logger, "agree_on_version"):
@@ -414,7 +415,6 @@ class Engine:
     ) -> None:
         """Restore a module or an optimizer from a file that holds just its state dict.
 
-
         `strict`, `weights_only` and `storage_options` are as in `load`.
         """
         any_path(path, storage_options)
@@ -436,14 +436,12 @@ class Engine:
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged.
 
-
         With `sync_grads`, gradients flow back to each rank. `group` must be None, or the group of all ranks.
         """
         return self._over_tensors(data, lambda tensor: self.strategy.all_gather(tensor, group, sync_grads))
 
     def all_cat(self, data: Any, sync_grads: bool = False) -> Any:
         """Join each tensor in `data` over the ranks along its first dimension, whose length may differ.
-
 
         Padding batches are left out. With `sync_grads`, gradients flow back to each rank.
         """

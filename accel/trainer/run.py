@@ -40,6 +40,7 @@ def run(state: RunState, ckpt_path: Location, weights_only: bool | None, keep_pr
     with _ending(state), ExitStack() as stack:
         _start_devices(state, stack)
         checkpoint = _open_checkpoint(state, ckpt_path, weights_only)
+        state.engine.show_plan()
         call_setup_hooks(state)
         if fitting:
             prepare_folders(state.trainer)

@@ -35,6 +35,7 @@ class Trials:
             raise TypeError(f"The Tuner needs a subclass of accel.Module, not a {type(model).__name__}.")
         self._trainer, self.datamodule = trainer, datamodule
         trainer.run_state.engine.start()
+        trainer.run_state.engine.show_plan()
         self._engine = copy.copy(trainer.run_state.engine)
         self._backup = Backup(self.module)
 

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import sys
 from pathlib import Path
@@ -68,6 +69,13 @@ def test_evaluation_uses_the_weights_and_the_seed_of_the_checkpoint(capsys):
 def test_evaluating_initial_weights_is_announced(capsys):
     assert main(["test", write_project()]) == 0
     assert "No checkpoint was given" in capsys.readouterr().err
+
+
+def test_the_plans_lines_stay_together(capsys):
+    words = ["fit", "text", *TINY, write_text(), "trainer.max_epochs=1", "--ckpt", "last"]
+    for before in ("so training starts fresh", "Resuming from"):
+        assert main(words) == 0
+        assert re.search(rf"{before}.*\nPlan: .*\n(  .*\n)*  optimizer: AdamW", capsys.readouterr().err)
 
 
 def test_a_damaged_checkpoint_fails_the_run(capsys):
