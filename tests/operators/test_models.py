@@ -1,9 +1,12 @@
 """Well-known models show the findings that docs/operators.md lists, and no others."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
 
+from accel.cli import main
 from accel.operators import check
 
 
@@ -21,6 +24,23 @@ def test_mlp():
         assert problems(model, torch.ones(2, 4), "vgf", quantize=quantize) == set()
 
 
+def test_the_shipped_configs(capsys):
+    pytest.importorskip("sklearn")
+
+    def found(*words):
+        status, findings = main(["check", *words, "--json"]), json.loads(capsys.readouterr().out)["findings"]
+        ops = {finding["op"] for finding in findings if finding["verdict"] != "supported"}
+        assert status == bool(ops)
+        return ops
+
+    assert found("digits", "--target=hpu") == set()
+    assert found("digits", "--target=vgf") == {"flatten"}
+    for quantize in ("8x8", "8x4"):
+        assert found("digits", "--target=vgf", "--quantize", quantize) == {"flatten", "max_pool2d"}
+    assert found("text", "--target=hpu") == {"scaled_dot_product_attention"}
+    assert found("text", "--target=vgf") == {"scaled_dot_product_attention", "reshape", "chunk", "arange"}
+
+
 @pytest.mark.slow
 def test_resnet_50():
     from transformers import ResNetConfig, ResNetForImageClassification
@@ -29,6 +49,8 @@ def test_resnet_50():
     assert problems(model, images, "hpu") == set()
     assert problems(model, images, "hpu", precision="bf16-mixed") == set()
     assert problems(model, images, "vgf") == {"flatten fp32 unlisted"}
+    labelled = {"pixel_values": images, "labels": torch.tensor([0, 1])}
+    assert {problem.split()[0] for problem in problems(model, labelled, "hpu")} == {"view"}
 
 
 @pytest.mark.slow
