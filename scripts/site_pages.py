@@ -2,12 +2,12 @@
 
 import json
 import re
-import runpy
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from gaudi_table import STATUS
 from mkdocs.structure.files import File, Files
 from public_api import PACKAGES, exports, is_ours, is_public, members
 
@@ -53,10 +53,9 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 def _migration_rules() -> str:
     targets = ("hpu", "xpu", "mps", "xla", "cpu")
     tables = [table(Target(registry.lookup(name)(), name == "cpu")) for name in targets]
-    intels = runpy.run_path(str(ROOT / "tests/migration/gaudi_table.py"))["STATUS"]
     rows = [["call, and its effect on HPU", *map(str.upper, targets)], ["---"] * (1 + len(targets))]
     for name, rule in sorted(tables[0].items()):
-        call = f"`{name}`" if rule.call in intels else f"`{name}` *"
+        call = f"`{name}`" if rule.call in STATUS else f"`{name}` *"
         rows.append([f"{call}<br>{rule.effect}", *(other[name].verdict for other in tables)])
     head = "\n## All rules\n\nA star marks a rule that Intel's table lacks.\n\n"
     return head + "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -137,7 +137,7 @@ class Weight:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's values of a tensor, outside autograd."""
+    """This rank's values of a tensor. Unlike with `local_part`, a write to them leaves the tensor's version alone."""
     return tensor.data.to_local() if isinstance(tensor, DTensor) else tensor.data  # type: ignore[attr-defined]
 
 

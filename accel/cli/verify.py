@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from accel.config.loading import Config
     from accel.testing.records import Job, Record
 
-# The runs start their own ranks, whoever started this command.
-_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MV2_")
 _NO_OUTPUT = ["trainer.logger=false", "trainer.profiler=null"]
 
 
@@ -49,11 +47,10 @@ def run(args: argparse.Namespace) -> int:
 def _in_new_process(words: list[str], folder: Path, working: Path, job: "Job") -> "Record":
     import psutil
 
-    from accel.testing.processes import OFFLINE, collect
+    from accel.testing.processes import collect, trial_variables
 
     (folder / "job").write_bytes(pickle.dumps((words, job)))
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)} | OFFLINE
-    variables.update(PYTHONDONTWRITEBYTECODE="1", MLFLOW_TRACKING_URI=(folder / "mlruns").as_uri())
+    variables = trial_variables(folder) | {"PYTHONDONTWRITEBYTECODE": "1"}
     if "PYTHONPATH" in variables:
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))
     command = [sys.executable, "-m", __name__, str(folder)]

@@ -76,12 +76,17 @@ def _global_generators(function: FunctionType) -> dict[str, Any]:
     return {name: value for name in names if is_generator(value := function.__globals__.get(name))}
 
 
+def codes_in(code: CodeType) -> list[CodeType]:
+    """This code, and that of the functions and comprehensions inside it."""
+    codes = [code]
+    for each in codes:
+        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
+    return codes
+
+
 def names_in(code: CodeType) -> list[str]:
     """The globals and attributes that the code names."""
-    codes = [code]
-    for each in codes:  # A comprehension has code of its own.
-        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
-    return [name for each in codes for name in each.co_names]
+    return [name for each in codes_in(code) for name in each.co_names]
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

@@ -19,11 +19,10 @@ from accel.errors import MisconfigurationException
 from accel.estimate.target import Target
 from accel.estimate.trial import Outcome, run_trial
 from accel.estimate.values import DependsOnValues
-from accel.testing.processes import OFFLINE, can_fork
+from accel.testing.processes import can_fork, trial_variables
 
 Load = Callable[[Sequence[str]], Config]
 """Reads the config with further overrides."""
-_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MV2_")
 
 
 def try_out(load: Load, working: Path, overrides: Sequence[str], target: Target) -> Outcome:
@@ -61,9 +60,9 @@ def _work(load: Load, working: Path, overrides: Sequence[str], target: Target, f
     sys.stdout = sys.stderr = log = (folder / "log").open("w", buffering=1, errors="replace")
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
-    for name in [name for name in os.environ if name.startswith(_LAUNCHERS)]:
-        del os.environ[name]
-    os.environ.update(OFFLINE, MLFLOW_TRACKING_URI=(folder / "mlruns").as_uri())
+    variables = trial_variables(folder)
+    os.environ.clear()
+    os.environ.update(variables)
     torch.set_num_threads(1)  # The parent's OpenMP threads do not exist here.
     sys.dont_write_bytecode = True
     try:

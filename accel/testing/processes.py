@@ -22,9 +22,16 @@ import torch
 from accel.testing.records import Job, Record
 from accel.utilities import rank_zero_warn
 
-OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "NEPTUNE_MODE": "debug"}
+_OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "NEPTUNE_MODE": "debug"}
 """For programs that call a logging service themselves."""
+_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MV2_")
 _MOST_ENTRIES, _MOST_BYTES, _LARGEST_COPY = 2000, 200 * 2**20, 20 * 2**20
+
+
+def trial_variables(folder: Path) -> dict[str, str]:
+    """The environment for a run that is no rank of the job that started this process, and logs only to `folder`."""
+    own = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
+    return own | _OFFLINE | {"MLFLOW_TRACKING_URI": (folder / "mlruns").as_uri()}
 
 
 def mirror(folder: Path) -> Path:
@@ -126,7 +133,7 @@ def in_fork(run: Callable[[Job], Record], folder: Path, working: Path, job: Job)
 
     def work() -> None:
         os.chdir(working)
-        os.environ.update(OFFLINE)
+        os.environ.update(_OFFLINE)
         with (folder / "log").open("w") as sys.stdout:
             sys.stderr = sys.stdout
             logging.disable(logging.INFO)
@@ -140,7 +147,7 @@ def in_place(run: Callable[[Job], Record], working: Path, job: Job) -> Record:
     folder, variables = Path.cwd(), dict(os.environ)
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     os.chdir(working)
-    os.environ.update(OFFLINE)
+    os.environ.update(_OFFLINE)
     try:
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
             return run(job)

@@ -8,7 +8,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from accel.callbacks import Callback, Checkpoint, EarlyStopping, WeightAveraging
-from accel.data.generators import closure_of
+from accel.data.generators import closure_of, codes_in
 from accel.errors import MisconfigurationException
 from accel.notices import warn
 from accel.strategies.base import parameters_of
@@ -158,11 +158,9 @@ def _is_harmless(hook: Hook) -> bool:
 
 
 def _words(code: CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _words(constant)
-        else:  # The names of keyword arguments are tuples of strings.
+    for part in codes_in(code):
+        yield from (*part.co_names, *part.co_freevars)
+        for constant in part.co_consts:  # The names of keyword arguments are tuples of strings.
             yield from (each for each in (constant if isinstance(constant, tuple) else [constant]) if type(each) is str)
 
 

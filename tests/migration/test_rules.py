@@ -8,7 +8,7 @@ import torch
 import accel
 from accel.accelerators import CUDAAccelerator
 from accel.cli import main
-from tests.migration.gaudi_table import STATUS
+from scripts.gaudi_table import STATUS
 
 
 def listed(capsys, *words):
