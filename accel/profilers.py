@@ -101,7 +101,6 @@ class PassThroughProfiler(Profiler):
 class SimpleProfiler(Profiler):
     """Times each action, less the actions inside it. It waits for the device each time, which slows the run.
 
-
     Unlike Lightning's, it does not time each hook.
 
     Args:
@@ -165,7 +164,6 @@ class SimpleProfiler(Profiler):
 
 class PyTorchProfiler(Profiler):
     """Records batches 3 to 5 with `torch.profiler`, or the whole of a shorter run, and writes a Chrome trace.
-
 
     Args:
         dirpath: As for `Profiler`.

@@ -201,7 +201,6 @@ class Strategy:
     ) -> Tensor:
         """Clip the optimizer's unscaled gradients, and return the norm that they had.
 
-
         `norm_type` and `error_if_nonfinite` are as in torch's `clip_grad_norm_`.
         """
         return nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm, norm_type, error_if_nonfinite)
@@ -229,7 +228,6 @@ class Strategy:
     ) -> None:
         """Write a checkpoint. Only rank 0's is complete, but for the shards of a sharded one.
 
-
         All ranks call it. `storage_options` go to a `CheckpointIO` plug-in.
         """
         write = partial(write_checkpoint, checkpoint, filepath)
@@ -243,7 +241,6 @@ class Strategy:
         self, checkpoint_path: str | os.PathLike[str], weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Read a checkpoint onto the CPU. Of a sharded folder, all but the shards.
-
 
         All ranks call it. `weights_only=False` lets the file run code.
         """
@@ -280,14 +277,12 @@ class Strategy:
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Every rank's tensor, stacked in a new first dimension. One process gets its tensor back unchanged.
 
-
         With `sync_grads`, gradients flow back to each rank. `group` must be None, or the group of all ranks.
         """
         return tensor
 
     def all_cat(self, tensor: Tensor, sync_grads: bool = False) -> Tensor:
         """Every rank's tensor, joined along the first dimension, whose length may differ. Padding is left out.
-
 
         With `sync_grads`, gradients flow back to each rank.
         """

@@ -24,7 +24,6 @@ _registered: dict[str, type[Strategy]] = {"single_device": SingleDeviceStrategy}
 def register(name: str, cls: type[Strategy] | None = None, *, override: bool = False) -> Any:
     """Give a Strategy subclass a name for Python and YAML. Without `cls`, this is a decorator.
 
-
     Taking a name that is in use needs `override=True`.
     """
     if not isinstance(name, str) or not name.strip():

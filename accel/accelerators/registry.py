@@ -54,7 +54,6 @@ def register(name: str, cls: _Class, *, override: bool = False) -> _Class: ...
 def register(name: str, cls: Any = None, *, override: bool = False) -> Any:
     """Give an Accelerator subclass a name, and a place in auto-detection. Without `cls`, this is a decorator.
 
-
     Taking a name that is in use needs `override=True`.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):

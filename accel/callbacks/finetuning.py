@@ -92,7 +92,6 @@ class BaseFinetuning(Callback):
     ) -> None:
         """Unfreeze these layers as a new group, at `lr` or else the first group's rate over `initial_denom_lr`.
 
-
         Without `train_bn`, their batch norms are left out of the group.
         """
         modules = modules if isinstance(modules, nn.Module) else list(modules)  # A generator can be read only once.

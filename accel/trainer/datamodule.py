@@ -106,7 +106,6 @@ class DataModule(DataHooks, HyperparametersMixin):
     ) -> D:
         """Build the DataModule from its saved hyperparameters, with `kwargs` in their place, and restore its state.
 
-
         `weights_only` and `hparams_file` are as in `Module.load_from_checkpoint`.
         """
         return load_datamodule(cls, checkpoint_path, weights_only, hparams_file, kwargs)

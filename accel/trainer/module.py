@@ -282,7 +282,6 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Stack each tensor in `data` over the ranks, in a new first dimension. One process gets it back unchanged.
 
-
         With `sync_grads`, gradients flow back to each rank. `group` must be None, or the group of all ranks.
 
         Where a ragged last round gives unequal shapes, all ranks raise a `RankMismatchError`: use `all_cat`, or
@@ -294,7 +293,6 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     def all_cat(self, data: Any, sync_grads: bool = False) -> Any:
         """Join each tensor in `data` over the ranks along its first dimension, whose length may differ.
-
 
         Padding batches are left out. With `sync_grads`, gradients flow back to each rank.
         """
@@ -311,7 +309,6 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list of several, wrapped so that `step` handles precision, hooks and counting.
-
 
         `use_pl_optimizer=False` gives them unwrapped.
         """

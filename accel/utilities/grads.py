@@ -11,7 +11,6 @@ __all__ = ["grad_norm"]
 def grad_norm(module: nn.Module, norm_type: float | str, group_separator: str = "/") -> dict[str, Tensor]:
     """Each gradient's norm and their total, for `log_dict`. Under FSDP all ranks call this together.
 
-
     The names are like `grad_2.0_norm/layer.weight`, with `group_separator` for the slash, and `grad_2.0_norm_total`.
     """
     order = float(norm_type)
