@@ -37,7 +37,7 @@ class ModelCheckpoint(Checkpoint):
     By default it saves `epoch=E-step=S.ckpt` at the end of each epoch and of the run. One callback takes only one of
     `every_n_epochs`, `every_n_train_steps` and `train_time_interval`.
 
-    It saves only at optimizer steps, and all ranks go by rank 0's score and clock. An old file is deleted only once its
+    It saves at most once a step, and all ranks go by rank 0's score and clock. An old file is deleted only once its
     successor is whole, and never if the run was resumed from it. After a failed save, the paths below still name whole
     files. With several of these callbacks, each file has the records of all.
 

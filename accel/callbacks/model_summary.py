@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class ModelSummary(Callback):
     """Lists the layers down to `max_depth` (-1 for all, 0 for none), with shapes if there is `example_input_array`.
 
-    Unlike Lightning's, it counts no FLOPs and ignores further keywords. `RichModelSummary` is the same table.
+    Unlike Lightning's, it counts no FLOPs and warns of further keywords. `RichModelSummary` is the same table.
     """
 
     def __init__(self, max_depth: int = 1, **summarize_kwargs: Any) -> None:
