@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.overrides import has_torch_function_unary
 
 from accel.errors import MisconfigurationException
 from accel.notices import notice
@@ -113,6 +115,45 @@ def carry_hooks(old: Tensor, new: Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(old, name, None):
             setattr(new, name, hooks)
+
+
+def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    """`loss.backward(...)`. For a plain number, torch's Python around its engine is a tenth of a small model's step."""
+    if args or kwargs or torch.compiler.is_dynamo_compiling() or not _goes_straight_to_the_engine(loss):
+        return loss.backward(*args, **kwargs)
+    ones = torch.ones_like(loss)
+    torch.autograd._engine_run_backward(
+        (loss,), (ones,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def _goes_straight_to_the_engine(loss: Tensor) -> bool:
+    """Whether no subclass, mode, patch or error would come between. A patch copies names, but not globals."""
+    try:
+        return (
+            type(loss) is Tensor
+            and not has_torch_function_unary(loss)
+            and loss.backward.__globals__ is vars(torch._tensor)
+            and torch.autograd.backward.__globals__ is vars(torch.autograd)
+            and not torch._C._are_functorch_transforms_active()
+            and loss.requires_grad
+            and loss.is_floating_point()
+            and not loss.dim()
+            and _engine_takes_these_arguments()
+        )
+    except AttributeError:
+        return False
+
+
+@cache
+def _engine_takes_these_arguments() -> bool:
+    try:
+        torch.autograd.graph._engine_run_backward(
+            (), (), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    except (AttributeError, TypeError):
+        return False
+    return hasattr(torch.autograd, "_engine_run_backward")
 
 
 def after_backward(callback: Callable[[], None]) -> bool:

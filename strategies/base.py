@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import internals
 from accel.accelerators import Accelerator
 from accel.checkpoint.files import read_checkpoint, remove_checkpoint, write_checkpoint
 from accel.data.batches import move_batch
@@ -152,7 +153,7 @@ class Strategy:
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
         """Run one backward pass. The loss has been weighted and scaled already."""
         if self.lightning_module is None:
-            loss.backward(*args, **kwargs)
+            internals.backward(loss, *args, **kwargs)
         else:
             self.lightning_module.backward(loss, *args, **kwargs)
 
@@ -186,6 +187,10 @@ class Strategy:
 
     def sum_over_replicas(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the replicas. All pass dense device tensors of the same shapes."""
+
+    def reduce_weight(self, weight: Tensor, reduce_op: str) -> Tensor:
+        """The "sum" or the "max" of the replicas' batch weights, which are on the device. The host does not wait."""
+        return self.reduce(weight, reduce_op=reduce_op)
 
     def sum_statistics(self, tensor: Tensor, what: str | None = None) -> Tensor:
         """A differentiable sum over the replicas that have a batch. With `what`, first check that all are here."""

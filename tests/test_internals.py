@@ -16,6 +16,8 @@ PRIVATE = [
     "torch:_fused_adam_",
     "torch:_fused_adamw_",
     "torch._C:_get_privateuse1_backend_name",
+    "torch._C:_are_functorch_transforms_active",
+    "torch.autograd:_engine_run_backward",
     "torch.autograd:_profiler_enabled",
     "torch.autograd:Variable._execution_engine",
     "torch.optim.optimizer:_global_optimizer_pre_hooks",

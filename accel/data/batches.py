@@ -15,11 +15,12 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_TENSORS = frozenset({Tensor})
 
 
 def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
     """A batch of the same types, with `function` applied to each tensor."""
-    if type(batch) is list and all(type(item) is Tensor for item in batch):
+    if type(batch) is list and _TENSORS.issuperset(map(type, batch)):
         return [function(tensor) for tensor in batch]  # The usual batch, without the cost of a general walk.
     return _Mapper(torch.is_tensor, function).apply(batch)
 
@@ -29,7 +30,7 @@ def move_batch(batch: Any, device: torch.device, move_tensor: Callable[[Tensor],
 
     `move_tensor` is called on each tensor in place of its `to`.
     """
-    if type(batch) is list and move_tensor is None and all(type(item) is Tensor for item in batch):
+    if type(batch) is list and move_tensor is None and _TENSORS.issuperset(map(type, batch)):
         return [tensor.to(device) for tensor in batch]
 
     def move(item: Any) -> Any:

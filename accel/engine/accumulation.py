@@ -37,6 +37,7 @@ class Window:
     def __init__(self, step: Step, dtype: torch.dtype) -> None:
         self._step, self._strategy = step, step.strategy
         self._overflows_easily = dtype == torch.float16
+        self._is_alone = step.topology.world_size == 1
         self.size = 1
         self.batches = 0
         """The batches so far; 0 between windows."""
@@ -50,8 +51,10 @@ class Window:
         """The sums over the ranks of the flags that were sent with the weights."""
         self.weighs_gradients = False
         """Put a batch's weight on the gradients and not on the loss, since hooks may run passes of their own."""
+        self.shows_gradients = False
+        """Whether hooks see the gradients inside a window, and may add to them, so the unit must not be a guess."""
         self._unit = self._last_unit = 0.0
-        self._unread = UnreadWeights(drops_gradients=step.topology.world_size == 1 and not step.strategy.sharded)
+        self._unread = UnreadWeights(step.strategy, self._is_alone and not step.strategy.sharded)
 
     def add_batch(self, size: int, is_last: bool) -> tuple[bool, bool]:
         """Count a batch. Returns whether it opens a window, which then has this size, and whether it closes one."""
@@ -69,42 +72,49 @@ class Window:
 
     def may_leave_unread(self) -> bool:
         """Whether a batch inside the window can go backward before the host knows its weight."""
-        strategy, topology = self._strategy, self._step.topology
-        if (self.weighs_gradients and not self._may_weigh_gradients()) or (self._overflows_easily and strategy.sharded):
+        if (self.weighs_gradients and not self._may_weigh_gradients()) or (
+            self._follows_weights and self._strategy.sharded
+        ):
             return False
-        # Another rank's gradients may flow through this rank's graph, and must not be masked with its own.
-        is_shared = strategy.shares_statistics or strategy.needs_every_rank or topology.replicas < topology.world_size
-        return topology.world_size == 1 or not (is_shared or self._must_agree())
+        return self._unread.are_possible() and (self._follows_weights or self._is_alone or bool(self._last_unit))
+
+    @property
+    def _follows_weights(self) -> bool:
+        """Whether the unit is worked out on the device. Float16 has no room for a guess."""
+        return self._overflows_easily or (self.shows_gradients and self._is_alone)
 
     def backward_unread(self, loss: Tensor, weight: Tensor, parameters: list[Tensor]) -> None:
-        if self._overflows_easily:
-            share = self._raise_unread_unit(parameters, weight)
+        self._unread.note_edits()  # Before the unit changes the gradients.
+        usual = weight
+        if self._follows_weights:
+            if not self._is_alone:
+                self._exchange(parameters, None, False, ())
+                usual = self._strategy.reduce_weight(weight, "max")
+            unit = self._raise_unread_unit(parameters, usual)
+            share = torch.where(unit > 0, weight / unit, 0)
         else:
             self._raise_unit(parameters, self._last_unit or self._unit or 1.0)
             share = weight / self._unit
-        trained = self._strategy.backward_parameters(parameters)
-        with self._unread.backward(weight, trained, share if self.weighs_gradients else None):
+        with self._unread.backward(weight, usual, parameters, share if self.weighs_gradients else None):
             weighted = loss / self.size if self.weighs_gradients else loss * (share / self.size)
             self._step.backward(weighted, parameters, True, None)
 
-    def _raise_unread_unit(self, parameters: list[Tensor], weight: Tensor) -> Tensor:
-        """`_raise_unit` on the device, for float16, which has no room for a guessed unit. Returns weight / unit."""
-        before = torch.stack([weight.new_full((), self._unit), *self._unread.weights]).max()
-        unit = torch.maximum(before, weight)
-        if self._unit or self._unread:
+    def _raise_unread_unit(self, parameters: list[Tensor], usual: Tensor) -> Tensor:
+        """`_raise_unit` on the device. Returns the unit."""
+        before = torch.stack([usual.new_full((), self._unit), *(each.common for each in self._unread.passes)]).max()
+        unit = torch.maximum(before, usual)
+        if self._unit or self._unread.passes:
             scale_gradients(parameters, torch.where(before > 0, before / unit, 1))
-        return torch.where(unit > 0, weight / unit, 0)
+        return unit
 
-    def read(self, weight: Tensor | None = None) -> float:
-        """Count the unread weights. The value of `weight` comes with the same wait for the device."""
-        numbers = self._unread.read() if weight is None else self._unread.read(weight)
-        numbers = [checked_weight(number, "training_step returned") for number in numbers]
-        value = 0.0 if weight is None else numbers.pop()
-        for number in numbers:
-            self.weight += number
-        if self._overflows_easily:
-            self._unit = max([self._unit, *numbers])
-        return value
+    def read(self, *others: Tensor) -> list[float]:
+        """Count the unread weights. The values of `others` come with the same wait for the device."""
+        weights, usuals, values = self._unread.read(*others)
+        for weight in weights:
+            self.weight += checked_weight(weight, "training_step returned")
+        if self._follows_weights:
+            self._unit = max([self._unit, *usuals])
+        return values
 
     def _raise_unit(self, parameters: list[Tensor], usual: float) -> None:
         if usual > self._unit:
@@ -115,10 +125,10 @@ class Window:
     def backward(
         self, loss: Tensor | None, weight: float, parameters: list[Tensor], closes: bool, flags: tuple[float, ...]
     ) -> None:
-        if self._unread:
+        if self._unread.passes:
             self.read()
         self.weight += weight
-        if self._step.topology.world_size == 1:
+        if self._is_alone:
             self.total_weight, usual = self.weight, weight
         elif closes or self._must_agree():
             usual = self._exchange(parameters, weight, loss is None, flags)
@@ -151,14 +161,23 @@ class Window:
         """A rank that skipped a pass with collectives would leave the others waiting. Under FSDP it serves them."""
         return self._strategy.communicates_in_backward and not self._strategy.sharded
 
-    def _exchange(self, parameters: list[Tensor], weight: float, skips: bool, flags: tuple[float, ...]) -> float:
-        """The one exchange of a step. Returns the mean of the ranks' weights, in which the large ones count most."""
-        topology = self._step.topology
-        total, weights, squares, skipping, *self.flag_sums = self._step.exchange(
-            "a training step", parameters, self.weight, weight, weight**2, skips, *flags
+    def _exchange(self, parameters: list[Tensor], weight: float | None, skips: bool, flags: tuple[float, ...]) -> float:
+        """The one exchange of a step. Returns the mean of the ranks' weights, in which the large ones count most.
+
+        None stands for a weight that is unread. If any rank has one, all take their largest on the device instead.
+        """
+        topology, own = self._step.topology, weight or 0.0
+        total, weights, squares, skipping, unread, *self.flag_sums = self._step.exchange(
+            "a training step", parameters, self.weight, own, own**2, skips, weight is None, *flags
         )
         if self._must_not_skip and 0 < skipping < topology.world_size:
             raise MisconfigurationException(_NO_SKIPPING)
+        if unread:
+            return (
+                0.0
+                if weight is None
+                else self._strategy.reduce_weight(torch.tensor(own, dtype=torch.float32), "max").item()
+            )
         self.total_weight = total * topology.replicas / topology.world_size
         self._last_unit = max(self._unit, squares / weights if weights else 0.0) or self._last_unit
         return self._last_unit if weights else 0.0
@@ -167,7 +186,7 @@ class Window:
         """All ranks call this together."""
         window = mean = None
         if self.batches:
-            if self._unread:
+            if self._unread.passes:
                 self.read()
             held_gradients.shrink(self._strategy, parameters)
             gradients = held_gradients.of(self._strategy, parameters)

@@ -17,7 +17,7 @@ from accel.engine.batch_weights import BatchWeights
 from accel.engine.core import EngineCore
 from accel.engine.loader import PreparedLoader
 from accel.engine.optimizers import Closure, WrappedOptimizer
-from accel.engine.step import checked_weight
+from accel.engine.step import as_scalar, checked_weight, is_on_device
 from accel.engine.wrapped_module import WrappedModule
 from accel.errors import MisconfigurationException
 from accel.strategies.base import parameters_of
@@ -33,6 +33,8 @@ class OwnLoop:
         self._batches, self._syncs = BatchWeights(), True
         self._passes_at_update: dict[int, int] = {}
         """For each optimizer, how many backward passes there had been when it last stepped."""
+        self._passes_at_next_update = 0
+        """A guess: the next step has as many as the last."""
 
     # Setting up.
 
@@ -125,13 +127,29 @@ class OwnLoop:
         if weight is None:
             weight, rival = latest, oldest
         else:  # A padding batch counts for nothing, whatever the loop says.
-            weight = rival = checked_weight(weight, "backward got") if latest or oldest else 0.0
+            weight, rival = self._given_weight(weight) if latest or oldest else 0.0, None
         self.backward_passes += 1
-        step.local.weight = weight
+        step.local.weight = latest if isinstance(weight, Tensor) else weight
         if not self._core.precision.changes_forward:
             return step.add_gradients(loss, weight, self._syncs, args, kwargs, rival)
         with self._core.precision.outside_forward():
             step.add_gradients(loss, weight, self._syncs, args, kwargs, rival)
+
+    def _given_weight(self, weight: Any) -> float | Tensor:
+        if not is_on_device(weight):
+            return checked_weight(weight, "backward got")
+        if self.step.unread.are_possible() and self._expects_another_pass():
+            return as_scalar(weight)
+        return self.step.read_weights(as_scalar(weight))[0]
+
+    def _expects_another_pass(self) -> bool:
+        """One process may accumulate without saying so. A step reads the weights, if the Engine gets to see it."""
+        step = self.step
+        if not self._syncs or step.topology.world_size > 1 or self._strategy.sharded:
+            return not self._syncs
+        held = set(parameters_of(*step.optimizers))
+        sees_steps = all(each in held for each in step.parameters() if each.requires_grad)
+        return sees_steps and self.backward_passes + 1 < self._passes_at_next_update
 
     @contextmanager
     def holding_gradients(self, enabled: bool) -> Iterator[None]:
@@ -148,6 +166,8 @@ class OwnLoop:
         self._strategy.sync_buffers()
         self.updates += 1
         self._batches.use()  # A plain backward pass has not.
+        if passes := self.backward_passes - max(self._passes_at_update.values(), default=0):
+            self._passes_at_next_update = self.backward_passes + passes
         self._passes_at_update[id(optimizer)] = self.backward_passes
         self._after_update(optimizer=optimizer)
         return result

@@ -49,6 +49,7 @@ def pack(
     loaders = [keys for keys, value in objects.items() if isinstance(value, PreparedLoader)]
     own["loaders"] = {_name(keys): value_at(checkpoint, keys) for keys in loaders}
     if mid_window and (trained := _trained(objects, named)):
+        step.read_weights()
         if step.has_unsynced_gradients:
             held_gradients.shrink(strategy, step.parameters())
             own["gradients"] = dict(zip(trained, held_gradients.of(strategy, list(trained.values())), strict=True))

@@ -17,6 +17,7 @@ from accel.engine.local_gradients import LocalGradients, all_equal
 from accel.engine.optimizers import Closure, searches, takes_closure
 from accel.engine.plan import check_optimizers
 from accel.engine.scaler import LossScaler
+from accel.engine.unread_weights import UnreadWeights
 from accel.engine.write_detector import WriteDetector
 from accel.engine.zero_weight import clearing_nans, discarding_gradients
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
@@ -48,6 +49,8 @@ class Step:
         """Whether an optimizer decides by the value of the loss, which must then be the same on all ranks."""
         self.has_unsynced_gradients = False
         self.local = LocalGradients(strategy, self.parameters)
+        self.unread = UnreadWeights(strategy, drops_gradients=not strategy.sharded)
+        """The weights that `add_gradients` got on the device."""
         self._taking_closures: list[Optimizer] = []
         self._outside = nn.ParameterDict()
         self._holding: set[Tensor] = set()
@@ -153,28 +156,53 @@ class Step:
         return clearing_nans(loss, parameters)
 
     def add_gradients(
-        self, loss: Tensor, weight: float, sync: bool, args: Any, kwargs: Any, rival: float | None = None
+        self, loss: Tensor, weight: float | Tensor, sync: bool, args: Any, kwargs: Any, rival: float | None = None
     ) -> None:
         """Add the gradient of the weighted mean of the replicas' losses to those that are there.
 
         The weight goes into the loss and the replicas average plainly, which leaves earlier gradients as they are.
-        `rival` is the weight of another batch that the loss may be from.
+        A weight that is a tensor stays unread. `rival` is the weight of another batch that the loss may be from.
         """
         ranks, replicas = self.topology.world_size, self.topology.replicas
-        if ranks == 1 and weight and not self.strategy.sharded:
-            return self.backward(loss, [], True, 1, *args, **kwargs)
+        if ranks == 1 and not self.strategy.sharded:
+            if isinstance(weight, Tensor):
+                with self.unread.backward(weight, weight, self.parameters()):
+                    return self.backward(loss, [], True, 1, *args, **kwargs)
+            self.read_weights()
+            if weight:
+                return self.backward(loss, [], True, 1, *args, **kwargs)
         parameters = self.parameters()
         if not self.has_unsynced_gradients and ranks > 1:
             self.local.average_if_replaced(parameters)
-        rival = weight if rival is None else rival
-        total, rivals, syncing = self.exchange("a call of manual_backward or backward", parameters, weight, rival, sync)
-        if not math.isclose(weight * rivals, rival * total):
+        own = 0.0 if isinstance(weight, Tensor) else weight
+        rival = own if rival is None else rival
+        total, rivals, syncing, unread = self.exchange(
+            "a call of manual_backward or backward", parameters, own, rival, sync, isinstance(weight, Tensor)
+        )
+        if unread:
+            common = self.strategy.reduce_weight(torch.as_tensor(weight, dtype=torch.float32), "sum")
+            if isinstance(weight, Tensor) and not syncing:
+                with self.unread.backward(weight, common, parameters):
+                    share = torch.where(common > 0, weight * ranks / common, 0)
+                    self.backward(loss * share, parameters, True, None, *args, **kwargs)
+                self.note_unsynced(True)
+                return self.local.note_averaged(parameters)
+            own, total = float(weight), common.item()
+        elif not math.isclose(own * rivals, rival * total):
             warn(_WHICH_BATCH)
-        share = weight * ranks / total if total else 0.0
+        self.read_weights()
+        share = own * ranks / total if total else 0.0
         weighted = None if not total and not self.strategy.sharded else loss if share == 1 else loss * share
-        self.backward(weighted, parameters, weight > 0, 1 / replicas if syncing else None, *args, **kwargs)
+        self.backward(weighted, parameters, own > 0, 1 / replicas if syncing else None, *args, **kwargs)
         self.note_unsynced(not syncing)
         self.local.note_averaged(parameters)
+
+    def read_weights(self, *others: Tensor) -> list[float]:
+        """Check the unread weights, and `others`, whose values come with the same wait for the device."""
+        if not self.unread.passes and not others:
+            return []
+        earlier, _, values = self.unread.read(*others)
+        return [checked_weight(each, "backward got") for each in earlier + values][len(earlier) :]
 
     def exchange(self, what: str, parameters: list[Tensor], *values: float) -> list[float]:
         """The sums of `values` over the ranks, which must be about to send the gradients of the same parameters."""
@@ -197,6 +225,7 @@ class Step:
 
     def _sync_held_gradients(self) -> None:
         """The last pass before a step may have stood inside `no_backward_sync`, as at the end of an odd epoch."""
+        self.read_weights()
         if self.has_unsynced_gradients:
             self.backward(None, parameters := self.parameters(), True, 1 / self.topology.replicas)
             self.note_unsynced(False)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 Value = float | Tensor
 LOADER_MARK = "/dataloader_idx_"
+_SETTINGS = ("name", "on_step", "on_epoch", "reduce", "prog_bar", "logger")
 
 
 class Accumulator:
@@ -16,6 +17,10 @@ class Accumulator:
     def __init__(self, name: str, on_step: bool, on_epoch: bool, reduce: str, prog_bar: bool, logger: bool) -> None:
         self.name, self.on_step, self.on_epoch = name, on_step, on_epoch
         self.reduce, self.prog_bar, self.logger = reduce, prog_bar, logger
+        stem, mark, loader = name.partition(LOADER_MARK)
+        self.step_key, self.epoch_key = (
+            f"{stem}{suffix}{mark}{loader}" if on_step and on_epoch else name for suffix in ("_step", "_epoch")
+        )
         self.total: Value = 0.0
         self.weight: Value = 0.0
         self.metric: Any = None
@@ -63,10 +68,10 @@ class Accumulator:
     def result(self) -> float:
         return float(self.total) / float(self.weight) if self.reduce == "mean" else float(self.total)
 
-    def key(self, suffix: str) -> str:
-        """The name of the "_step" or "_epoch" value."""
-        stem, mark, loader = self.name.partition(LOADER_MARK)
-        return f"{stem}{suffix}{mark}{loader}" if self.on_step and self.on_epoch else self.name
+    def state_dict(self) -> dict[str, Any]:
+        """What `merge` takes, but for the metric."""
+        settings = {key: getattr(self, key) for key in _SETTINGS}
+        return {**settings, "total": float(self.total), "weight": float(self.weight)}
 
 
 Accumulators = dict[str, Accumulator]
@@ -81,7 +86,7 @@ def _counted(total: Any, weight: Value, neutral: float) -> Any:
 def merge(parts: list[list[dict[str, Any]]]) -> Accumulators:
     accumulators: Accumulators = {}
     for packed in (entry for part in parts for entry in part):
-        settings = (packed[key] for key in ("name", "on_step", "on_epoch", "reduce", "prog_bar", "logger"))
+        settings = (packed[key] for key in _SETTINGS)
         accumulator = accumulators.setdefault(packed["name"], Accumulator(*settings))
         accumulator.absorb(packed["total"], packed["weight"])
         accumulator.metric = packed["metric"]

@@ -37,6 +37,7 @@ class AutomaticOptimization(Optimization):
             self.step.before_update = [partial(self._call_sharing_gradients, self.step.before_update)]
         self.step.before_update.append(self._clip)
         self.window.weighs_gradients = bool(run.hooks.of_users("on_before_backward", "backward"))
+        self.window.shows_gradients = bool(self.after_backward)
         self._batches: list[tuple[Any, int, Round]] = []
         """The window's batches, kept only for an optimizer that may evaluate them again."""
         self._weighted_loss = 0.0
@@ -98,23 +99,34 @@ class AutomaticOptimization(Optimization):
             return
         if opens:
             self._open_window(optimizer, batch_idx)
-        if isinstance(weight, Tensor):
-            if not (closes or self.step.searches or self.after_backward) and self.window.may_leave_unread():
-                assert loss is not None
-                counted = loss.detach().masked_fill(weight == 0, 0)
-                self.nonfinite.see(counted, self.progress.global_step, self.progress.epoch, batch_idx)
-                return self.window.backward_unread(loss, weight, parameters_of(optimizer))
-            weight = self.window.read(weight)
-        if loss is not None and weight:
-            self.nonfinite.see(loss, self.progress.global_step, self.progress.epoch, batch_idx)
-            if self.step.searches:
-                self._weighted_loss += loss.item() * weight  # On the host, since some devices lack float64.
-        self.window.backward(loss, weight, parameters_of(optimizer), closes, self._flags() if closes else ())
+        if isinstance(weight, Tensor) and not (closes or self.step.searches) and self.window.may_leave_unread():
+            assert loss is not None
+            counted = loss.detach().masked_fill(weight == 0, 0)
+            self.nonfinite.see(counted, self.progress.global_step, self.progress.epoch, batch_idx)
+            self.window.backward_unread(loss, weight, parameters_of(optimizer))
+        else:
+            if isinstance(weight, Tensor) or self.step.searches:
+                weight = self._count_on_host(loss, weight)
+            if loss is not None and weight:
+                self.nonfinite.see(loss, self.progress.global_step, self.progress.epoch, batch_idx)
+            self.window.backward(loss, weight, parameters_of(optimizer), closes, self._flags() if closes else ())
         if loss is not None and self.after_backward:
             # A backward pass in these hooks counts. Inside the window, its gradients go with the next ones.
             with self.taking_own_gradients(self.window.weight, closes or bool(self.step.scaler)):
                 for hook in self.after_backward:
                     hook()
+
+    def _count_on_host(self, loss: Tensor | None, weight: float | Tensor) -> float:
+        """The weight's value. A line search needs the loss too, which comes with the same wait for the device."""
+        losses = [as_scalar(loss)] if loss is not None and self.step.searches else []
+        if isinstance(weight, Tensor):
+            number, *values = self.window.read(weight, *(each.to(weight.device) for each in losses))
+            weight = checked_weight(number, "training_step returned")
+        else:
+            values = [each.item() for each in losses]
+        if values and weight:
+            self._weighted_loss += values[0] * weight  # On the host, since some devices lack float64.
+        return weight
 
     def update(self, optimizer: Any, closure: Closure | None, options: dict[str, Any]) -> Any:
         loss = closure() if closure else None

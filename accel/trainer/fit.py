@@ -186,7 +186,8 @@ class FitLoop:
         if hooks.mention({"save_checkpoint"}, "on_train_batch_end"):  # Its file must hold what the later hooks do.
             after = [hooks.as_savers("on_train_batch_end", 3)]
         savers = hooks.only("on_train_batch_end", Checkpoint)
-        exchanges_flags = self.flags.need_own_exchange()
+        exchanges_flags, run_batch = self.flags.need_own_exchange(), self.optimization.run_batch
+        run_padding = keeping_buffers(run)(run_batch)
 
         with closing(stream.batches(progress.position, progress.batch_idx)) as batches:
             for deal in self._data_wait.watch(timed_batches(run, batches), self.trainer.train_dataloader):
@@ -202,8 +203,7 @@ class FitLoop:
                         hook(batch, index)
                     if gates and gates[0](batch, index) == -1:
                         return self._skip_rest_of_epoch()
-                    with _NOT_PADDING if deal.present else keeping_buffers(run):
-                        outputs, stepped = self.optimization.run_batch(batch, index, deal)
+                    outputs, stepped = (run_batch if deal.present else run_padding)(batch, index, deal)
                     self._count(deal, stepped, interval)
                     for hook in after:
                         hook(outputs, batch, index)

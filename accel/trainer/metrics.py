@@ -137,7 +137,7 @@ class Metrics:
     def _log_step(self, accumulator: Accumulator, value: Value, weight: Value, sync_dist: bool) -> None:
         self.wants_sync |= sync_dist
         self.step[accumulator] = value, weight
-        self._show(accumulator, "_step", value)
+        self._show(accumulator, accumulator.step_key, value)
 
     def _new_accumulator(
         self, name: str, prog_bar: bool, logger: bool | None, on_step: bool | None, on_epoch: bool | None, fx: Any
@@ -172,10 +172,9 @@ class Metrics:
                 return 1
         return self.batch_size
 
-    def _show(self, accumulator: Accumulator, suffix: str, value: Value) -> None:
-        self._set(key := accumulator.name, value)
-        if accumulator.on_step and accumulator.on_epoch:
-            self._set(key := accumulator.key(suffix), value)
+    def _show(self, accumulator: Accumulator, key: str, value: Value) -> None:
+        self._unread[accumulator.name] = self._unread[key] = value
+        self.origins[accumulator.name] = self.origins[key] = self._origin
         if accumulator.prog_bar:
             self.bar[key] = value
         if accumulator.logger:
@@ -204,9 +203,9 @@ class Metrics:
             combined = merge(communicator.gather_replicas("a step's metrics", self._pack(parts)))
             values = {accumulator: accumulator.result() for accumulator in combined.values() if accumulator.weight}
             for accumulator, value in values.items():
-                self._show(accumulator, "_step", value)
+                self._show(accumulator, accumulator.step_key, value)
         if to_loggers:
-            self.row.update({each.key("_step"): value for each, value in values.items() if each.logger})
+            self.row.update({each.step_key: value for each, value in values.items() if each.logger})
 
     def publish_epoch(self, accumulators: Accumulators) -> dict[str, float]:
         self.log_traced()
@@ -221,9 +220,9 @@ class Metrics:
             else:
                 entries = [(total, total.result())] if total.weight else []
             for part, value in entries:
-                self._show(part, "_epoch", float(value))
+                self._show(part, part.epoch_key, float(value))
                 if part.logger:
-                    self.row[part.key("_epoch")] = results[part.key("_epoch")] = float(value)
+                    self.row[part.epoch_key] = results[part.epoch_key] = float(value)
         return results
 
     def write_row(self, step: int | None = None) -> None:
@@ -276,12 +275,7 @@ class Metrics:
     def _pack(self, accumulators: Iterable[Accumulator]) -> list[dict[str, Any]]:
         module = self._trainer.lightning_module
         return [
-            {
-                **vars(each),
-                "total": float(each.total),
-                "weight": float(each.weight),
-                "metric": None if each.metric is None else torchmetrics.path(module, each.metric),
-            }
+            {**each.state_dict(), "metric": None if each.metric is None else torchmetrics.path(module, each.metric)}
             for each in accumulators
         ]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel import internals
 from accel.checkpoint.hyperparameters import HyperparametersMixin
 from accel.checkpoint.loading import in_either_order, load_module
 from accel.engine.core import over_tensors
@@ -334,7 +335,7 @@ class Module(ModuleHooks, DataHooks, HyperparametersMixin, nn.Module):
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Runs each backward pass, on a loss that has been weighted and scaled. Override it, but do not call it."""
-        loss.backward(*args, **kwargs)
+        internals.backward(loss, *args, **kwargs)
 
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
         """Freeze the parameters that only the other optimizers hold, until `untoggle_optimizer`."""

@@ -1,5 +1,6 @@
 """Noticing a loss that is not finite, without waiting for the device at each step."""
 
+import cmath
 import math
 import warnings
 
@@ -37,7 +38,7 @@ class LossWatch:
         self._sum = None
 
     def _judge(self, loss: Tensor, step: int, epoch: int, batch_idx: int) -> None:
-        if self._reported or loss.numel() != 1 or math.isfinite(value := loss.item()):
+        if self._reported or loss.numel() != 1 or cmath.isfinite(value := loss.item()):
             return
         self._reported = True
         rank = "" if self._rank is None else f", rank {self._rank}"

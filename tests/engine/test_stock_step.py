@@ -1,10 +1,12 @@
 """The short way to step a stock optimizer gives torch's own result, and steps aside for whoever watches."""
 
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, wraps
 
 import pytest
 import torch
 from torch import optim
+from torch.overrides import TorchFunctionMode
 
 from tests import toys
 
@@ -46,3 +48,36 @@ def test_hooks_and_patches_see_every_step(way, monkeypatch):
 
     toys.fitted(Watching(optim.SGD), toys.loader())
     assert len(calls) == 3
+
+
+@pytest.mark.parametrize("way", ["method", "function", "instance", "mode"])
+def test_patches_and_modes_see_every_backward_pass(way, monkeypatch):
+    calls = []
+
+    def counted(stock):
+        return wraps(stock)(lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs))
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (counted(func) if func is torch.Tensor.backward else func)(*args, **kwargs or {})
+
+    class Patching(toys.Regression):
+        def on_before_backward(self, loss):
+            if way == "instance":
+                loss.backward = counted(loss.backward)
+
+    if owner := {"method": torch.Tensor, "function": torch.autograd}.get(way):
+        monkeypatch.setattr(owner, "backward", counted(owner.backward))
+    with Watching() if way == "mode" else nullcontext():
+        toys.fitted(Patching(optim.SGD), toys.loader())
+    assert len(calls) == len(toys.loader())
+
+
+@pytest.mark.parametrize("spoil", [torch.Tensor.detach, lambda loss: loss.expand(2), lambda loss: loss * 1j])
+def test_a_loss_that_torch_refuses_gets_its_error(spoil):
+    class Spoiled(toys.Regression):
+        def training_step(self, batch):
+            return spoil(self.net(batch[0]).sum())
+
+    with pytest.raises(RuntimeError, match=r"does not require grad|grad can be implicitly created only"):
+        toys.fitted(Spoiled(optim.SGD), toys.loader())

@@ -72,13 +72,18 @@ def test_counts_on_the_device_cost_one_wait_for_each_step(device):
 
 
 @simulated("cuda")
-def test_float16_and_hooks_before_backward_add_no_waits(device):
+def test_float16_and_hooks_around_backward_add_no_waits(device):
     class Penalty(accel.Callback):
         def on_before_backward(self, trainer, module, loss):
             module.layer.weight.square().sum().backward()
 
+    class LatePenalty(accel.Callback):
+        def on_after_backward(self, trainer, module):
+            sum(each.square().sum() for each in module.parameters()).backward()
+
     counts = (30, 0, 900, 0, 0, 0, 70, 400, 20, 0, 80, 50, 60)
-    for options in ({"precision": "16-true"}, {"precision": "16-mixed"}, {"callbacks": [Penalty()]}):
+    precisions = [{"precision": "16-true"}, {"precision": "16-mixed"}]
+    for options in (*precisions, {"callbacks": [Penalty()]}, {"callbacks": [LatePenalty()]}):
         options = {"enable_checkpointing": False, **options}
         weights, _, syncs = fit(counts, **options)
         assert (weights["layer.weight"] - Counting().layer.weight).norm() > 0.01
@@ -86,6 +91,57 @@ def test_float16_and_hooks_before_backward_add_no_waits(device):
             assert_close(weights, fit(counts, **options)[0])
         waits = [after - before for before, after in itertools.pairwise(syncs)]
         assert not any(waits[3::3] + waits[4::3]), (options, waits)
+
+
+@simulated("cuda")
+def test_a_weight_adds_no_wait_to_a_line_search(device):
+    def searching(self):
+        return torch.optim.LBFGS(self.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+
+    with patch.object(Counting, "configure_optimizers", searching):
+        weights, _, syncs = fit((3, 9, 2, 5), branches=False)
+        assert_close(weights, fit((3, 9, 2, 5), branches=False, accelerator="cpu")[0], rtol=1e-3, atol=1e-4)
+    assert syncs[2] - syncs[0] == 2  # The search needs each batch's loss.
+
+
+def own_loop(counts, holds=True, on_host=False, stop=None, start=0):
+    """Steps after every third batch. Returns the weights, and the waits before each batch."""
+    engine, model, syncs = accel.Engine(), Counting(), []
+    engine.launch()
+    prepared, optimizer = engine.setup(model, model.configure_optimizers())
+    inputs = torch.randn(len(counts), 2, 3, generator=torch.Generator().manual_seed(1))
+    data = [(rows, torch.tensor(count), count) for rows, count in zip(inputs, counts, strict=True)]
+    state = {"model": prepared, "optimizer": optimizer}
+    if start:
+        engine.load("own.ckpt", state)
+    for index, (rows, count, number) in enumerate(engine.setup_dataloaders(DataLoader(data, batch_size=None))):
+        if index < start:
+            continue
+        if index == stop:
+            engine.save("own.ckpt", state)
+        syncs.append(card.tally.syncs.total())
+        loss = (model.layer(rows) + (0 if number else model.only_for_empty(rows))).square().sum() / count
+        with engine.no_backward_sync(prepared, enabled=holds and index % 3 < 2):
+            engine.backward(loss, weight=number if on_host else count)
+        if index % 3 == 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    optimizer.step()
+    return model.state_dict(), [after - before for before, after in itertools.pairwise(syncs)]
+
+
+@simulated("cuda")
+def test_a_loop_of_ones_own_waits_once_for_each_step(device):
+    positive = (3, 1, 900, 4, 2, 8, 7, 7, 1, 5)
+    assert own_loop(positive)[1] == [0, 0, 1] * 3
+    assert own_loop(positive, holds=False)[1] == [1, 1, 1] + [0, 0, 1] * 2
+    for counts in (COUNTS, (*COUNTS, 0)):
+        expected = own_loop(counts, on_host=True)[0]
+        assert_close(expected["only_for_empty.weight"].cpu(), Counting().only_for_empty.weight)
+        for options in ({}, {"holds": False}, {"stop": 7}, {"start": 7}):
+            assert_close(own_loop(counts, **options)[0], expected, rtol=0, atol=0)
+    with pytest.raises(MisconfigurationException, match="weight=-2"):
+        own_loop((-2, 1, 1))
 
 
 @simulated("cuda")
@@ -215,3 +271,14 @@ if __name__ == "__main__":
         assert metrics == pytest.approx(expected_metrics, rel=1e-5)
     syncs = results[0][2]  # FSDP has waits of its own in each batch.
     assert syncs[9] - syncs[6] == 1, syncs
+
+    counts = (30, 0, 900, 0, 0, 0, 70, 400, 20, 0, 80, 50, 60, 10, 90, 30, 40, 20, 70, 10, 50)
+    weights, _, syncs = fit(counts, branches=False, precision="16-true")
+    with patch("accel.trainer.automatic.is_on_device", lambda weight: False):
+        assert_close(weights, fit(counts, branches=False, precision="16-true")[0], rtol=2e-3, atol=2e-3)
+    assert syncs[9] - syncs[6] == 1, syncs
+
+    counts = (0, 0, 3, 0, 1, 2, 0, 0, 0, 0, 0, 0, 5, 1, 9, 2, 4, 4, 7, 1, 3)
+    (weights, waits), (expected, other_waits) = own_loop(counts), own_loop(counts, on_host=True)
+    assert_close(weights, expected)
+    assert waits[6:9] == [0, 0, other_waits[8] + 1], waits  # The reducer waits where a parameter is unused.
