@@ -31,7 +31,7 @@ test-vgf:
 test-ecosystem:
 	bash scripts/test-ecosystem.sh
 
-test-cluster: .venv/.dev
+test-cluster:
 	bash scripts/test-cluster.sh
 
 lint: .venv/.dev

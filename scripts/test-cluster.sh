@@ -33,6 +33,7 @@ if ! hash ip mpiexec.mpich munged mpirun.openmpi sbatch slurmctld slurmd 2> /dev
 fi
 "${isolated[@]}" ip link add probe type bridge 2> /dev/null || skip "this kernel cannot join namespaces by a bridge"
 
+[ -n "${BASE_VENV:-}" ] || make --no-print-directory .venv/.dev # Not before, so that a skip installs nothing.
 stamp="$(cksum < "$requirements") $base $PWD"
 if [ "$(cat "$venv/.requirements" 2> /dev/null)" != "$stamp" ]; then
     "$base/bin/python" -m venv --clear --without-pip "$venv"
