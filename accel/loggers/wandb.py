@@ -4,8 +4,6 @@ import atexit
 import json
 import os
 import shlex
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +16,8 @@ from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, Silent, agreed, is_rank_zero, plain, prefixed, require, unlogged
 from accel.loggers.sender import Sender, summary
 from accel.loggers.uploads import Uploads
-from accel.notices import notice, warn
+from accel.loggers.wandb_sync import Sync, limit_exit
+from accel.notices import warn
 
 _STEP = "trainer/global_step"
 # W&B's own process sends, retries and catches up. It waits for the server only when a run opens and when it closes.
@@ -30,9 +29,10 @@ _UPLOAD_SECONDS = 600.0
 class WandbLogger(Logger):
     """Logs to one W&B run, with `trainer/global_step` as its x axis.
 
-    If W&B is down at the start, the run goes on offline after its login and 15 seconds more (`WANDB_INIT_TIMEOUT`).
-    When the process ends, it waits 30 seconds for uploads, or 600 with `log_model` (`WANDB_FINISH_TIMEOUT`). What is
-    unsent stays on disk for `wandb sync`.
+    If W&B is down at the start, the run goes on offline after its login and 15 seconds more (`WANDB_INIT_TIMEOUT`),
+    and a process beside it sends that run once W&B answers. When the process ends, it waits 30 seconds for uploads, or
+    600 with `log_model` unless a signal stopped it (`WANDB_FINISH_TIMEOUT`). What is unsent stays on disk for
+    `wandb sync --include-online`.
 
     A resumed run learns its logged steps from `save_dir/wandb/accel-steps-ID.json`; without that file, those after the
     checkpoint appear twice. Offline, each start makes its own folder under the same id. A run that was opened before
@@ -80,7 +80,7 @@ class WandbLogger(Logger):
         kwargs = {key: value for key, value in kwargs.items() if value is not None}  # A saved config lists them all.
         self._options = {"name": name, **({"mode": "offline"} if offline else {}), **kwargs}
         self._run = experiment
-        self._is_cut_off = self._has_failed = False
+        self._is_cut_off = self._has_failed = self._is_stopped = False
         self._prefix = prefix
         self._checkpoint_name = checkpoint_name
         self._file_policy = add_file_policy
@@ -137,28 +137,16 @@ class WandbLogger(Logger):
         run = wandb.init(**{**options, "mode": "offline"})
         folder = os.path.dirname(run.dir)
         warn(
-            f"W&B could not open the run ({cause}). Training goes on with an offline run, which is sent when this "
-            f"process ends, or by `wandb sync {shlex.quote(folder)}`."
+            f"W&B could not open the run ({cause}). Training goes on with an offline run, which is sent once W&B "
+            f"answers, or by `wandb sync {shlex.quote(folder)}`."
         )
-        server = {"WANDB_BASE_URL": run.settings.base_url, "WANDB_API_KEY": run.settings.api_key}
-        atexit.register(self._catch_up, run, folder, {name: value for name, value in server.items() if value})
+        atexit.register(self._catch_up, run, Sync(folder, run.settings))
         return run
 
-    def _catch_up(self, run: Any, folder: str, server: dict[str, str]) -> None:
-        """W&B cannot take an open run online, so this waits until nothing more can be logged to it."""
-        if not os.path.isdir(folder):
-            return
-        variables = {name: value for name, value in os.environ.items() if name not in ("WANDB_SERVICE", "WANDB_MODE")}
-        seconds = float(os.environ.get("WANDB_FINISH_TIMEOUT") or 0) or self._close_seconds
-        command = [sys.executable, "-m", "wandb", "sync", folder]
-        quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        with suppress(OSError, subprocess.TimeoutExpired):
+    def _catch_up(self, run: Any, sync: Sync) -> None:
+        with suppress(OSError):
             run.finish(exit_code=int(self._has_failed))
-            subprocess.run(command, env=variables | server, timeout=seconds, **quiet)
-        if any(Path(folder).glob("*.synced")):
-            notice("W&B works again, and has the run.")
-        else:
-            notice(f"W&B still lacks the run. Send it with `wandb sync {shlex.quote(folder)}`.")
+        sync.finish(_finish_timeout() or (_CLOSE_SECONDS if self._is_stopped else self._close_seconds))
 
     @contextmanager
     def _reaching(self) -> Iterator[Any]:
@@ -233,10 +221,17 @@ class WandbLogger(Logger):
 
     def finalize(self, status: str) -> None:
         """The run stays open, for `test` after `fit`. W&B closes it when the process ends."""
-        self._steps_before_resume, self._has_failed = {}, status == "failed"
+        self._steps_before_resume, self._has_failed, self._is_stopped = {}, status == "failed", False
         if status == "success":
             deadline = time.monotonic() + _UPLOAD_SECONDS
             self._uploads.finish(lambda: time.monotonic() < deadline)
+
+    def finalize_stopped(self) -> None:
+        """A scheduler that has sent a signal does not wait for uploads, and requeues only a job that has exited."""
+        super().finalize_stopped()
+        self._is_stopped = True
+        if self._run is not None and not self._run.offline and self._close_seconds > _CLOSE_SECONDS:
+            limit_exit(_finish_timeout() or _CLOSE_SECONDS, os.path.dirname(self._run.dir), lambda: self._is_stopped)
 
     def resume_state(self) -> dict[str, Any]:
         return {"project": self._project, "id": self.version}
@@ -269,6 +264,10 @@ class WandbLogger(Logger):
         add = artifact.add_dir if os.path.isdir(path) else artifact.add_file
         add(path, name="model.ckpt", policy=self._file_policy)
         self.experiment.log_artifact(artifact, aliases=["latest", "best"] if is_best else ["latest"])
+
+
+def _finish_timeout() -> float:
+    return float(os.environ.get("WANDB_FINISH_TIMEOUT") or 0)
 
 
 def _is_refusal(error: Exception) -> bool:

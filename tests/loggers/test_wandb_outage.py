@@ -34,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         body = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         self.server.rows += map(json.loads, body.get("files", {}).get("wandb-history.jsonl", {}).get("content", []))
+        if self.server.rows:
+            self.server.has_rows.set()
         answer = json.dumps({"data": {name: each for name, each in ANSWERS.items() if name in body.get("query", "")}})
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
@@ -46,19 +48,23 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.mark.slow
-def test_a_run_that_began_in_an_outage_is_sent_when_the_process_ends():
+def test_a_run_that_began_in_an_outage_is_sent_while_the_process_lives():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server, open("log", "w") as log:
-        server.rows = []
+        server.rows, server.has_rows = [], threading.Event()
         server.server_bind()  # It refuses connections until it listens.
         variables = os.environ | {"PYTHONPATH": str(ROOT), "WANDB_MODE": "online", "WANDB_API_KEY": "0" * 40}
         variables |= {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_FINISH_TIMEOUT": "200"}
+        variables["WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL"] = "1"
         variables |= {f"WANDB_{kind}_DIR": str(Path(kind).absolute()) for kind in ("CACHE", "CONFIG", "DATA")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         with subprocess.Popen([sys.executable, "-c", JOB], env=variables, text=True, **pipes) as job:
             assert "trained\n" in iter(job.stdout.readline, ""), Path("log").read_text()
             server.server_activate()
             threading.Thread(target=server.serve_forever, daemon=True).start()
-            job.communicate("\n")
+            try:
+                assert server.has_rows.wait(200), Path("log").read_text()
+            finally:
+                job.communicate("\n")
         server.shutdown()
     output = Path("log").read_text()
     assert job.returncode == 0 and output.count("Training goes on") == 1 and "has the run" in output, output
