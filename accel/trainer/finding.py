@@ -1,14 +1,15 @@
 """Where a Trainer's files are, and what `ckpt_path="best"` and `ckpt_path="last"` stand for."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accel.checkpoint import hyperparameters, storage, times
+from accel.checkpoint import storage, times
 from accel.checkpoint.files import newest_checkpoint
 from accel.distributed.cluster import array_task
 from accel.errors import MisconfigurationException
 from accel.notices import notice
-from accel.trainer.job_folders import inherit, of_this_task, refuse_fresh_start
+from accel.trainer.job_folders import check_owner, newest_of_this_task, refuse_fresh_start
 
 if TYPE_CHECKING:
     from accel.trainer.trainer import Trainer
@@ -46,8 +47,8 @@ def last_checkpoint(trainer: "Trainer") -> storage.AnyPath | None:
     if trainer.strategy.checkpoint_io is not None:
         from accel.compat.checkpoint_io import newest
 
-        return newest(folders, of_this_task(folders))
-    return newest_checkpoint(*folders, wanted=of_this_task(folders))
+        return newest_of_this_task(folders, partial(newest, folders))
+    return newest_of_this_task(folders, lambda wanted: newest_checkpoint(*folders, wanted=wanted))
 
 
 def locate(trainer: "Trainer", asked: Any) -> Any:
@@ -61,13 +62,9 @@ def locate(trainer: "Trainer", asked: Any) -> Any:
 
 def check_inherited(trainer: "Trainer", path: str, checkpoint: dict[str, Any]) -> None:
     """Stops a task of a job array whose "last" checkpoint may be another task's. All ranks call this together."""
-
-    def check() -> None:
-        owners = (trainer.lightning_module, trainer.datamodule)
-        found = (hyperparameters.differences(owner, checkpoint) for owner in owners if owner is not None)
-        inherit(storage.any_path(path), _searched_folders(trainer), ", ".join(filter(None, found)))
-
     if array_task() is not None:
+        saved_by = checkpoint.get("accel", {}).get("array_task")
+        check = partial(check_owner, storage.any_path(path), _searched_folders(trainer), saved_by)
         trainer.strategy.communicator.on_rank_zero("checking whose checkpoint it is", check)
 
 

@@ -85,18 +85,10 @@ def _marks(roots: list[str]) -> Callable[[AnyPath], list[str]]:
     return lambda path: nearest(absolute(path.parent))
 
 
-def inherit(checkpoint: AnyPath, roots: list[str], differences: str) -> None:
-    """A checkpoint that no task has marked becomes this task's, unless something shows that other runs saved there."""
-    mark_of, task = _marks(roots), array_task() or 0
-    if mark_of(checkpoint)[:1] == [str(task)]:
-        return
-    unmarked = ({path.parent for path in find(any_path(root), ".ckpt") if not mark_of(path)} for root in roots)
-    if differences:
-        _refuse(checkpoint, f"it has other hyperparameters: {differences}")
-    if folders := next((each for each in unmarked if len(each) > 1), None):
-        _refuse(checkpoint, f"{len(folders)} folders hold checkpoints without a task's mark")
-    if mark_of(checkpoint) or not _mark(checkpoint.parent, task):
-        _refuse(checkpoint, "another task has just taken its folder")
+def check_owner(checkpoint: AnyPath, roots: list[str], saved_by: int | None) -> None:
+    """`saved_by` is the task that the file records. Equal hyperparameters prove nothing: tasks may differ by a seed."""
+    if saved_by != (task := array_task()) and _marks(roots)(checkpoint) != [str(task)]:
+        _refuse(checkpoint, "it records no task" if saved_by is None else f"task {saved_by} saved it")
 
 
 def refuse_fresh_start(roots: list[str]) -> None:
@@ -110,29 +102,32 @@ def refuse_fresh_start(roots: list[str]) -> None:
 def _refuse(checkpoint: AnyPath, reason: str) -> NoReturn:
     raise CheckpointError(
         f"ckpt_path='last' cannot tell whether {checkpoint} belongs to task {array_task()} of this job array: "
-        f"{reason}. Pass this task's own file as ckpt_path once, or give each task a folder of its own. If the tasks "
-        "continue one run in turn, unset SLURM_ARRAY_TASK_ID."
+        f"{reason}. If that folder holds only this task's run, write {array_task()} into "
+        f"{checkpoint.parent / _OWNER_FILE}. Otherwise pass this task's own file as ckpt_path once, or start afresh in "
+        "another folder. If the tasks continue one run in turn, unset SLURM_ARRAY_TASK_ID."
     )
 
 
-def of_this_task(roots: list[str]) -> Callable[[AnyPath], bool]:
-    """Returns a test of whether a checkpoint under `roots` is not that of another task of this job array."""
+def newest_of_this_task(
+    roots: list[str], newest: Callable[[Callable[[AnyPath], bool]], AnyPath | None]
+) -> AnyPath | None:
+    """What `newest` finds in this task's folders under `roots`, or else in those that no task has marked."""
     if (task := array_task()) is None:
-        return lambda path: True
+        return newest(lambda path: True)
     mark_of, told = _marks(roots), False
 
     def is_own(path: AnyPath) -> bool:
         nonlocal told
-        found = mark_of(path)[:1] in ([], [str(task)])
-        if not found and not told:
+        owner = mark_of(path)[:1]
+        if owner not in ([], [str(task)]) and not told:
             told = True
             notice(
                 f"This is task {task} of a job array, so ckpt_path='last' passes over other tasks' checkpoints, such "
                 f"as {path}. To go on from those, unset SLURM_ARRAY_TASK_ID."
             )
-        return found
+        return owner == [str(task)]
 
-    return is_own
+    return newest(is_own) or newest(lambda path: not mark_of(path))
 
 
 def check_visible(strategy: "Strategy", checkpoint: Location) -> None:

@@ -12,6 +12,7 @@ from accel.checkpoint.layouts import LAYOUTS_KEY, layouts_in
 from accel.checkpoint.trees import Keys
 from accel.checkpoint.weights import is_sharded, plain_parameters, plain_state_dict
 from accel.data.batches import leaves, map_tensors
+from accel.distributed.cluster import array_task
 from accel.engine.fusion import portable_state
 from accel.engine.optimizer_state import parameter_names
 from accel.notices import warn
@@ -125,6 +126,7 @@ def _loop_entries(run: "RunState") -> dict[str, Any]:
         "sharded_gradients": gradients,
         **run.metrics.state_dict(),
         "loggers": [(type(logger).__name__, logger.resume_state()) for logger in run.trainer.loggers],
+        **({} if (task := array_task()) is None else {"array_task": task}),
     }
 
 
