@@ -45,6 +45,13 @@ def verify(archive: zipfile.ZipFile) -> None:
                 pass
 
 
+def has_checksums(path: AnyPath) -> bool:
+    """torch's old format has none, and a program can switch them off."""
+    with path.open("rb") as file, suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        return any(member.CRC for member in archive.infolist())
+    return False
+
+
 def safely_loadable(source: Path | IO[bytes]) -> Any:
     """`source`, or if it has a later pickle protocol, a copy in memory that `weights_only=True` can read."""
     result = source

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel.cli.common import as_json, print_json
-from accel.errors import CheckpointError, MisconfigurationException, check_path, did_you_mean
+from accel.errors import CheckpointError, MisconfigurationException, did_you_mean
 from accel.notices import notice, printable, safe_print
 
 if TYPE_CHECKING:
@@ -27,14 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metric", action="append", metavar="NAME", help="only this metric, or those like 'val_*'; may be repeated"
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the curves into a .png, .svg or .pdf file")
+    parser.add_argument("--plot", metavar="FILE.png", help="draw the curves into a .png, .svg or .pdf file")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with the curves' points")
 
 
 def run(args: argparse.Namespace) -> int:
     from accel.show import checkpoints, curves, runs, terminal
 
-    if args.plot:
+    if args.plot is not None:
         args.plot = _image_path(args.plot)
     try:
         folders, files = _resolve(args.paths)
@@ -73,9 +73,10 @@ def run(args: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _image_path(path: Path) -> Path:
-    check_path(path)
-    path = path.expanduser()
+def _image_path(word: str) -> Path:
+    from accel.checkpoint.atomic import local_path
+
+    path = local_path(word)
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir() or not path.parent.is_dir():
         raise MisconfigurationException(
             f"--plot {path} is not a .png, .svg or .pdf file in a local folder that exists."
@@ -107,18 +108,19 @@ def _resolve(words: list[str]) -> tuple[list["AnyPath"], list["AnyPath"]]:
             raise MisconfigurationException(
                 f"{word!r} holds no checkpoint, and no run with metrics.csv, hparams.yaml or TensorBoard's events."
             )
-    return list({storage.absolute(path): path for path in folders}.values()), list(dict.fromkeys(files))
+    return list({storage.real(path): path for path in folders}.values()), list(dict.fromkeys(files))
 
 
-def _run_folders(folder: "AnyPath") -> Iterator["AnyPath"]:
+def _run_folders(folder: "AnyPath", is_link: bool = False) -> Iterator["AnyPath"]:
+    """A link to a run counts. Nothing below a link does, since it may lead in a circle."""
     from accel.show.runs import is_log
 
     entries: list[AnyPath] = list(folder.iterdir())
     if any(map(is_log, entries)):
         yield folder
-    for entry in entries:
-        if not entry.name.startswith(".") and entry.suffix != ".ckpt" and not entry.is_symlink() and entry.is_dir():
-            yield from _run_folders(entry)
+    for entry in () if is_link else entries:
+        if not entry.name.startswith(".") and entry.suffix != ".ckpt" and entry.is_dir():
+            yield from _run_folders(entry, entry.is_symlink())
 
 
 def _natural(path: "AnyPath") -> list[Any]:

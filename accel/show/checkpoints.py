@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
-from accel.checkpoint import files, folders, storage, times
+from accel.checkpoint import archive, files, folders, storage, times
+from accel.checkpoint.credentials import recordable
 from accel.checkpoint.portable import Unloaded
 from accel.checkpoint.remote import StorageError
 from accel.checkpoint.storage import AnyPath
 from accel.errors import CheckpointError
 from accel.loggers.base import flat, plain
+from accel.notices import notice, printable
 from accel.show.inert import StandIn, Unread, read_inert
 
 _LIGHTNING_META = "meta.pt"
@@ -58,14 +60,23 @@ def read(path: AnyPath) -> Checkpoint:
         stored = [entry for entry in path.iterdir() if entry.is_file()] if report.sharded else [path]
         report.bytes = sum(entry.stat().st_size for entry in stored)
         is_lightnings = report.sharded and (path / _LIGHTNING_META).is_file()
-        contents = _contents(path / _LIGHTNING_META if is_lightnings else path, report)
-        _describe(contents, report)
+        main = path / _LIGHTNING_META if is_lightnings else path
+        contents = _contents(main, report)
+        try:
+            _describe(contents, report)
+        except Exception as error:  # Any program may have written the file, with any values under these keys.
+            notice(printable(f"Not all of {path} can be shown ({type(error).__name__}: {error})."))
         if report.sharded:
             _check_shards(path, contents.get(folders.CHECKSUMS_KEY), report, is_lightnings)
         written = datetime.fromtimestamp(times.age_of(path).written / 1e9).astimezone()
-        report.saved, report.whole = written.isoformat(" ", "seconds"), True
+        report.saved = written.isoformat(" ", "seconds")
+        if archive.has_checksums(folders.main_file(main)):
+            report.whole = True
+        else:
+            notice(printable(f"{path} was saved without checksums, so changed values would go unnoticed."))
     except (CheckpointError, OSError) as error:
-        report.whole = False if isinstance(error, files.DamagedError | files.ForeignError) else None
+        has_lost_its_form = isinstance(error, files.ForeignError) and (report.sharded or path.suffix == ".ckpt")
+        report.whole = False if isinstance(error, files.DamagedError) or has_lost_its_form else None
         report.problem = str(error)
     return report
 
@@ -121,7 +132,7 @@ def _describe(contents: dict[str, Any], report: Checkpoint) -> None:
             report.parts[_part(name)] = report.parts.get(_part(name), 0) + sizes[name]
         is_own = str(key).startswith("accel_") or key in ("hyper_parameters", "hparams", "step", "epoch")
         if not release and not is_own and (numbers[key] is not None or not any(sizes.values())):
-            report.values[str(key)] = _shown(value)
+            report.values |= _shown({key: value})
 
 
 def _part(name: str) -> str:
@@ -146,7 +157,7 @@ def _entries(value: Any, *keys: str) -> Mapping[Any, Any]:
 
 
 def _number(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta:
         value = value.item()
     return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
@@ -184,5 +195,5 @@ def _shown(value: Any) -> Any:
     if isinstance(value, Namespace) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
         value = vars(value)
     if isinstance(value, dict):
-        return {str(_shown(key)): _shown(item) for key, item in value.items()}
+        return {str(_shown(key)): _shown(recordable(key, item)) for key, item in value.items()}
     return [_shown(item) for item in value] if isinstance(value, list | tuple) else plain(value)

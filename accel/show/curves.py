@@ -19,6 +19,8 @@ Chart = Mapping[str, Curve]
 """The curves that share a pair of axes, by their labels."""
 
 _COLOURS = (33, 208, 35, 160, 135, 37, 205, 142, 94, 245)
+_LARGEST = 1e300
+"""Beyond this, the libraries overflow as they lay out an axis."""
 _MARKS = "*o+x#@%=~^"
 _ASCII_FRAME = str.maketrans("─│┌┐└┘┬┴├┤┼", "-|+++++++++")
 
@@ -50,7 +52,7 @@ def draw(console: Console, title: str, chart: Chart) -> None:
     console.print(Text.assemble("\n", (printable(title), "bold"), " by step", legend if len(drawn) > 1 else ""))
     console.print(Text.from_ansi(picture if is_unicode else picture.translate(_ASCII_FRAME)), soft_wrap=True)
     if left_out := sum(map(len, chart.values())) - len(steps):
-        console.print(Text(f"NaN or infinite, and not drawn: {left_out:,} of the values."))
+        console.print(Text(f"NaN or out of range, and not drawn: {left_out:,} of the values."))
 
 
 def save(path: Path, charts: Mapping[str, Chart], labels: list[str]) -> None:
@@ -79,7 +81,10 @@ def save(path: Path, charts: Mapping[str, Chart], labels: list[str]) -> None:
                     "linestyle": ("-", "--", ":", "-.")[dashes % 4],
                     "linewidth": 1.3,
                 }
-                (lines[label],) = axes.plot(*zip(*curve, strict=True), marker="." if len(curve) < 30 else "", **look)
+                values = [value if abs(value) < _LARGEST else math.nan for _, value in curve]
+                (lines[label],) = axes.plot(
+                    [step for step, _ in curve], values, marker="." if len(curve) < 30 else "", **look
+                )
         shown = [label for label in labels if label in lines]
         legend = figure.legend([lines[x] for x in shown], ["x"] * len(shown), loc="outside lower center", ncols=columns)
         for text, label in zip(legend.get_texts(), shown, strict=True):  # Given at once, `_name` could be left out.
@@ -89,7 +94,7 @@ def save(path: Path, charts: Mapping[str, Chart], labels: list[str]) -> None:
 
 
 def _finite(curve: Curve) -> Curve:
-    return [point for point in curve if math.isfinite(point[1])]
+    return [point for point in curve if abs(point[1]) < _LARGEST]
 
 
 def _outline(curve: Curve, columns: int) -> Curve:

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import yaml
 
 from accel.checkpoint import storage
+from accel.checkpoint.credentials import recordable
 from accel.checkpoint.storage import AnyPath
 from accel.errors import MisconfigurationException
 from accel.loggers.base import flat, require
@@ -73,7 +75,8 @@ def read(folder: AnyPath) -> Run:
         _read_csv(entries["metrics.csv"], run)
     else:
         _read_events([entries[name] for name in sorted(entries) if name.startswith(_EVENTS)], run)
-    run.curves.pop("epoch", None)
+    for name in ("epoch", ""):  # pandas writes its index without a name.
+        run.curves.pop(name, None)
     for name in sorted(run.texts.keys() & run.curves.keys()):
         notice(f"Cells of {name!r} that are not numbers, such as {run.texts[name]!r:.40}, are left out.")
     run.curves = {name: sorted(run.curves[name], key=lambda point: point[0]) for name in sorted(run.curves)}
@@ -116,13 +119,17 @@ _Loader.add_multi_constructor("", _untagged)
 
 
 def _settings(file: AnyPath, kind: str, run: Run) -> dict[str, Any]:
+    text = _text(file)
     try:
-        tree = yaml.load(_text(file), _Loader) or {}
+        tree = yaml.load(text, _Loader) or {}
         if not isinstance(tree, dict):
             raise ValueError("it is not a mapping")
         tree = _without_cycles(tree, ())
-    except (yaml.YAMLError, ValueError) as error:
-        run.problems.append(f"{file} is damaged: {' '.join(str(error).split())}")
+    except Exception as error:  # A wrong tag fails in many ways inside PyYAML.
+        problem = f"{type(error).__name__}: {error}"
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:  # Its text quotes a line, secrets and all.
+            problem = f"line {error.problem_mark.line + 1}: {error.problem}"
+        run.problems.append(f"{file} is damaged: {' '.join(problem.split())}")
         return {}
     if kind == "hparams":
         return flat(tree)
@@ -153,6 +160,7 @@ def _overrides(tree: Any, name: str, modes: dict[str, str]) -> Iterator[tuple[st
     if isinstance(tree.get("monitor"), str) and tree.get("mode") in ("min", "max"):
         modes[tree["monitor"]] = tree["mode"]
     for key, value in tree.items():
+        value = recordable(key, value)
         yield from _overrides(value, name if key == "init_args" else f"{name}.{key}".lstrip("."), modes)
 
 
@@ -175,6 +183,9 @@ def _read_csv(file: AnyPath, run: Run) -> None:
                 names = [name.lower() if name.lower() == "step" else name for name in names]
             if "step" not in names:
                 continue
+            if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+                run.problems.append(f"{file} is damaged: it has several columns named {twice[0]!r}.")
+                return
             bad = [reader.line_num for row in reader if "".join(row).strip() and not _add(names, row, delimiter, run)]
         except csv.Error:
             bad = [reader.line_num]

@@ -8,6 +8,7 @@ from shutil import copytree
 
 import pytest
 import torch
+import torch.utils.serialization
 
 import accel
 from accel.callbacks import ModelCheckpoint
@@ -115,6 +116,50 @@ def test_damage_exits_1_and_the_other_paths_are_still_shown(capsys):
     output = shown(capsys, "cut.ckpt", "flipped.ckpt", "shards.ckpt", STORED / "format_2.ckpt", "--json", status=1)
     assert [report["whole"] for report in json.loads(output.out)["checkpoints"]] == [False, False, False, True]
     assert "cut.ckpt is truncated" in output.err
+
+
+def test_what_cannot_be_checked_is_called_neither_whole_nor_damaged(capsys):
+    torch.save({"step": 3}, "old.pt", _use_new_zipfile_serialization=False)
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"step": 3}, "fast.pt")
+    Path("model.safetensors").write_text("another format")
+    reports = json.loads(shown(capsys, "old.pt", "fast.pt", "model.safetensors", "--json", status=1).out)["checkpoints"]
+    assert [(report["whole"], report["step"]) for report in reports] == [(None, 3), (None, 3), (None, None)]
+
+
+def test_odd_files_cost_only_their_own_part(capsys):
+    circle = {"step": 3}
+    circle["self"] = circle
+    torch.save(circle, "circle.pt")
+    assert checkpoint(capsys, "circle.pt")["step"] == 3
+    log("run", {}, loss=[1e308, -1e308, 2, 1])
+    Path("run/hparams.yaml").write_text("flag: !!bool maybe")
+    output = shown(capsys, "run", status=1)
+    assert "hparams.yaml is damaged" in output.err and "not drawn: 2 of" in output.out
+    Path("run/hparams.yaml").unlink()
+    Path("run/metrics.csv").write_text(",step,loss\n0,1,0.5\n")
+    assert list(results(capsys, "show", "run")["runs"][0]["metrics"]) == ["loss"]
+    Path("run/metrics.csv").write_text("step,loss,loss\n1,0.5,2\n")
+    assert "several columns named 'loss'" in shown(capsys, "run", status=1).err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links")
+def test_a_folder_of_links_to_runs_shows_each_once(capsys):
+    log("run", {}, loss=[1])
+    Path("chosen").mkdir()
+    for name, target in {"a": "../run", "b": "../run", "circle": "."}.items():
+        Path("chosen", name).symlink_to(target)
+    assert len(results(capsys, "show", "chosen")["runs"]) == 1
+
+
+def test_secrets_that_another_program_saved_are_not_shown(capsys):
+    options = {"storage_options": {"secret": "hidden", "region": "north"}}
+    torch.save({**options, "https://me:hidden@host": options}, "theirs.pt")
+    log("run", {}, loss=[1])
+    Path("run/config.yaml").write_text(json.dumps({"trainer": options}))
+    Path("run/hparams.yaml").write_text("storage_options: {secret: hidden ]")
+    output = shown(capsys, "theirs.pt", "run", status=1)
+    assert "hidden" not in "".join(output) and output.out.count("north") == 3
 
 
 def test_runs_stand_side_by_side_with_only_the_settings_that_differ(capsys):
