@@ -5,7 +5,8 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -23,6 +24,7 @@ _RETRY_VARIABLE = "ACCEL_STORAGE_RETRY_SECONDS"
 _LASTING = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError, NotImplementedError)
 _LASTING_CODES = (errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.EFBIG, errno.EPERM)
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "updated", "created")
+_retries = ContextVar("retries", default=True)
 
 
 class StorageError(OSError):
@@ -196,7 +198,7 @@ class Remote:
 
         # Other hosts write here too, so no listing may be remembered.
         fresh = {"use_listings_cache": False} if file_system_class(self.url).async_impl else {}
-        patience, pause, first_failure = _retry_seconds(), 0.25, None
+        patience, pause, first_failure = _retry_seconds() if _retries.get() else 0, 0.25, None
         while True:
             try:
                 fs, path = url_to_fs(self.url, **{**self.options, **fresh})
@@ -228,6 +230,15 @@ def file_system_class(url: str) -> Any:
     except (ImportError, ValueError) as error:
         way_out = "Run `pip install s3fs`." if protocol in ("s3", "s3a") else "Check the URL."
         raise MisconfigurationException(f"fsspec cannot open {url}: {str(error).rstrip('.')}. {way_out}") from None
+
+
+@contextmanager
+def retrying(enabled: bool) -> Iterator[None]:
+    token = _retries.set(enabled)
+    try:
+        yield
+    finally:
+        _retries.reset(token)
 
 
 def _retry_seconds() -> float:

@@ -18,7 +18,7 @@ AnyPath = Path | Remote
 Location = str | os.PathLike[str] | Remote
 Options = Mapping[str, Any] | None
 
-_LOCAL = re.compile(r"(file|local)://", re.IGNORECASE)
+_LOCAL = re.compile(r"(file|local)://(localhost(?=/))?", re.IGNORECASE)
 _FLATTENED = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|sftp|https?|memory):[/\\](?!/)")
 _options: dict[str, Mapping[str, Any]] = {}
 """By URL. Paths travel as text, in checkpoints too, and credentials must not travel with them."""
@@ -42,7 +42,7 @@ def any_path(path: Location, storage_options: Options = None) -> AnyPath:
                 f"{without_url_secrets(re.sub(':/', '://', text, count=1))!r} has lost a slash, as a URL does in a "
                 "`Path`. Pass it as a string."
             )
-        return Path(text.partition("://")[2] if _LOCAL.match(text) else text).expanduser()
+        return Path(text[local.end() :] if (local := _LOCAL.match(text)) else text).expanduser()
     url = _checked(text)
     if storage_options is not None:
         for inner in [known for known in _options if is_within(known, url)]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accel.checkpoint import storage
+from accel.checkpoint.remote import retrying
 from accel.notices import warn
 
 _UPLOAD_SECONDS = 30.0
@@ -25,7 +26,7 @@ class Mirror:
         self._worker: ThreadPoolExecutor | None = None
         self._latest: Future[None] | None = None
         self._pushed_at = time.monotonic()
-        self._problem = ""
+        self._problem, self._failures = "", 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mirror, (self.folder, self._fetch), None if self._is_remote else {"_local": self._local}
@@ -58,10 +59,13 @@ class Mirror:
     def close(self) -> None:
         if not self._is_remote or self._local is None:
             return
+        failures = self._failures
         if self._worker is not None:
             self._worker.shutdown(cancel_futures=True)
         self._worker = self._latest = None
-        self._upload(self._local)
+        # Waiting out the retries twice would outlast a scheduler's warning.
+        with retrying(self._failures == failures):
+            self._upload(self._local)
         if self._problem:
             warn(f"The log in {self.folder} lacks its end: {self._problem}. All of it is in {self._local}.")
         else:
@@ -83,7 +87,7 @@ class Mirror:
         except OSError as error:
             if not self._problem and self._worker is not None:
                 warn(f"Could not upload the log: {error}. Training goes on, and the log catches up when it can.")
-            self._problem = str(error)
+            self._problem, self._failures = str(error), self._failures + 1
 
 
 def _stamps(folder: Path) -> dict[str, tuple[int, int]]:
