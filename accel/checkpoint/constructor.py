@@ -129,6 +129,14 @@ class Construction:
         return not is_shared and any(value is other for other in self.excluded.values())
 
 
+def arguments_with_secrets(record: Mapping[str, Any]) -> set[Any]:
+    """Those that the record holds as they were given, because the constructor changed them before it saved them."""
+    queue = [entry for call in record.get("calls", ()) for entry in call["arguments"].items()]
+    for _, source in queue:
+        queue += source[2].items() if source[0] == "config" else ()
+    return {name for name, source in queue if source[0] == "value" and has_secret(name, record["values"][source[1]])}
+
+
 def _items(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (contents(value) or {}).values()
 

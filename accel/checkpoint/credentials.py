@@ -12,11 +12,13 @@ _HARMLESS = re.compile(
 )
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC|HF)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING).*")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|pin", re.IGNORECASE)
-_PASSWORD = re.compile(r"(://)[^/\s:@]*:(?!\d+[/?])[^\s@]*@")  # A port is no password.
+_PASSWORD = re.compile(r"(://)[^/\s:@\[]*:(?!\d+[/?])[^\s@]*@(?:[^\s/@'\",]*@)*")  # A port is no password.
+_TOKEN_AS_USER = re.compile(r"(https?://)[\w.~%-]+@", re.IGNORECASE)  # Elsewhere it is a user or a container.
 _QUERY = re.compile(r"(://[^\s?]*)\?[\w.-]+=[^\s'\"]*")
 _URL = re.compile(r"://[^\s'\"]+")
 _SECRET_PARAMETER = re.compile(
-    r"([?&;][\w.-]*(?:sig|signature|token|password|pwd|secret|credential|api[-_]?key)=)[^&;#]+", re.IGNORECASE
+    r"([?&;][\w.-]*(?:sig|signature|token|password|pwd|secret|credential|(?:api|access|account|secret)[-_]?key)=)[^&;#]+",
+    re.IGNORECASE,
 )
 
 
@@ -24,7 +26,8 @@ def without_url_passwords(text: str) -> str:
     """`text` without the passwords, tokens and signatures of the URLs in it. The rest of a query is a setting."""
     if "://" not in text:
         return text
-    return _URL.sub(lambda url: _SECRET_PARAMETER.sub(r"\1***", url[0]), _PASSWORD.sub(r"\1", text))
+    text = _TOKEN_AS_USER.sub(r"\1", _PASSWORD.sub(r"\1", text))
+    return _URL.sub(lambda url: _SECRET_PARAMETER.sub(r"\1***", url[0]), text)
 
 
 def without_url_secrets(text: str) -> str:

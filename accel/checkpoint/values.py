@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from accel.checkpoint.credentials import OPTIONS_KEY, recordable, without_url_passwords
-from accel.checkpoint.portable import Unloaded, config_contents
+from accel.checkpoint.portable import Unloaded, config_contents, container_note, decode
 
 UNKNOWN = "<not loaded>"
 """How `describe` shows a value that holds an object which was left pickled."""
@@ -127,21 +127,41 @@ def has_secret(name: Any, value: Any, in_options: bool = False) -> bool:
             if in_options:
                 return True
         elif (entries := contents(item)) is not None:
-            queue += entries.items()
+            queue += [*entries.items(), *((None, each) for each in entries)]
         elif isinstance(item, list | tuple | set | frozenset) or _is_omegaconf(item):
             items = config_contents(item) if _is_omegaconf(item) else item
             queue += ((None, each) for each in items if not isinstance(each, int | float))
     return False
 
 
+def without_secrets(value: Any) -> Any:
+    """A copy of the same types whose URLs have no passwords. What has none is shared."""
+    if not has_secret(None, value):
+        return value
+    if isinstance(value, str):
+        return without_url_passwords(value)
+    if _is_omegaconf(value):
+        return decode(without_secrets(config_contents(value)), {"kind": "omegaconf"}, weights_only=True)
+    if (entries := contents(value)) is None:
+        return getattr(value, "_make", type(value))(map(without_secrets, value))
+    entries = {without_secrets(key): without_secrets(item) for key, item in entries.items()}
+    if isinstance(value, dict):  # A subclass may refuse changes.
+        return decode(entries, container_note(value), weights_only=True)
+    result = copy.copy(value)
+    for key, item in entries.items():
+        object.__setattr__(result, key, item)
+    return result
+
+
 def describe(values: Mapping[Any, Any], parent: str = "") -> dict[str, str]:
     """A short text for each value, under names such as `optimizer.lr`. Equal values give equal texts in any process."""
     texts = {}
     for key, value in values.items():
+        name = parent + without_url_passwords(f"{key}")
         try:
             value = recordable(key, value)
             if (entries := contents(value)) and len(entries) <= _MOST_KEYS:
-                texts.update(describe(entries, f"{parent}{key}."))
+                texts.update(describe(entries, f"{name}."))
                 continue
             text = without_url_passwords(_text(value))
         except Exception:  # An object's own repr can raise anything, and a tensor may have no data.
@@ -150,7 +170,7 @@ def describe(values: Mapping[Any, Any], parent: str = "") -> dict[str, str]:
             text = UNKNOWN
         elif len(text) > _LONGEST_TEXT:
             text = f"{text[: _LONGEST_TEXT // 2]}... (checksum {digest(text)})"
-        texts[f"{parent}{key}"] = text
+        texts[name] = text
     return texts
 
 

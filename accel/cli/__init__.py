@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 import accel
+from accel.checkpoint.credentials import without_url_passwords
 from accel.cli.common import without_dashes
 from accel.errors import CheckpointError, MisconfigurationException, RankMismatchError, did_you_mean
 from accel.notices import safe_print
@@ -89,7 +90,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     # Configs and overrides may stand on both sides of a flag.
     args, unknown = parser.parse_known_intermixed_args(without_dashes(words[1:], parser))
     if unknown:
-        parser.error(f"unknown option {unknown[0]}. An override is like trainer.max_epochs=3")
+        parser.error(f"unknown option {without_url_passwords(unknown[0])}. An override is like trainer.max_epochs=3")
     return args
 
 
@@ -119,5 +120,5 @@ def _refuse(error: Exception, status: int) -> int:
     if among_ranks and not getattr(error, "on_all_ranks", False):
         raise error  # The supervisor shows it once, and ends the other ranks.
     if not among_ranks or os.environ["RANK"] == "0":
-        safe_print(f"accel: error: {error}", file=sys.stderr)
+        safe_print(without_url_passwords(f"accel: error: {error}"), file=sys.stderr)
     return status

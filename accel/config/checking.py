@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import torch
 
+from accel.checkpoint.credentials import OPTIONS_KEY, without_url_passwords
 from accel.config.faults import fault_count, going_on, report
 from accel.config.merge import as_class, as_list
 from accel.config.names import Reference, import_object, own_classes
@@ -80,7 +81,9 @@ class Checker:
                     return value
         if isinstance(node.value, str) and any(_is_object(option) for option in options):
             return self._object(replace(node, value={"class_path": node}), options, key)
-        found = "nothing" if node.is_blank else repr(node.plain())
+        found = "nothing" if node.is_blank else without_url_passwords(repr(node.plain()))
+        if OPTIONS_KEY in key.split(".") and not node.is_blank:  # It may be a secret.
+            found = f"a {type(node.plain()).__name__}"
         raise node.error(f"expected {_any_of(options)}, not {found:.80}.", key)
 
     def call(self, reference: Reference, node: Node, key: str, *, partial: bool = False, later: int = 0) -> Call:

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from accel.checkpoint.credentials import without_url_passwords
 from accel.config.faults import report
 from accel.errors import MisconfigurationException
 
@@ -69,7 +70,7 @@ class Node:
         return self.with_children({key: child.plain() for key, child in self.children.items()}).value
 
     def error(self, problem: str, key: str = "") -> MisconfigurationException:
-        return MisconfigurationException(": ".join(part for part in (self.origin, key, problem) if part))
+        return MisconfigurationException(without_url_passwords(": ".join(filter(None, (self.origin, key, problem)))))
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ def plain(value: Any) -> Any:
         return {str(plain(key)): plain(recordable(key, item)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not isinstance(value, str):
         return value.tolist()
     return without_url_passwords(str.__str__(str(value)))
 

@@ -1,9 +1,11 @@
 import os
 import shutil
 import signal
+import threading
 import time
 import traceback
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -180,6 +182,26 @@ def test_a_log_that_cannot_be_uploaded_costs_nothing(monkeypatch):
     shutil.rmtree(kept)
 
 
+def test_closing_a_log_in_an_outage_waits_out_the_retries_once(monkeypatch, capsys):
+    monkeypatch.setenv("ACCEL_STORAGE_RETRY_SECONDS", "0.01")
+    is_sending, is_closing, shutdown = threading.Event(), threading.Event(), ThreadPoolExecutor.shutdown
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", lambda *a, **k: (is_closing.set(), shutdown(*a, **k)))
+    logger = CSVLogger("store://b", storage_options=OPTIONS)
+    logger.log_metrics({"loss": 1.0}, 0)
+    fail(monkeypatch, lambda request, path: path.endswith(".csv") and request == "put" and hangs())
+
+    def hangs():
+        is_sending.set()
+        return is_closing.wait(60)
+
+    logger.save()
+    assert is_sending.wait(60)
+    with pytest.warns(UserWarning) as caught:
+        logger.finalize("failed")
+    assert capsys.readouterr().err.count("Trying again") == 1
+    shutil.rmtree(str(caught[-1].message).rpartition("All of it is in ")[2].rstrip("."))
+
+
 def test_a_log_catches_up_after_an_outage_from_its_first_row_on(monkeypatch):
     is_down = []
     fail(monkeypatch, lambda request, path: is_down)
@@ -228,20 +250,31 @@ class Unsaved(Signed):
         self.save_hyperparameters(ignore=["address", "table"])
 
 
-def test_a_password_in_a_url_reaches_no_log_and_a_checkpoint_only_with_a_warning(capsys, recwarn):
-    def model(secret):
-        return Signed(
-            f"sql://me:{secret}@host:1/a", Namespace(train=[f"https://host/a?page=2&X-Amz-Signature={secret}"])
-        )
+class Changed(Model):
+    def __init__(self, table):
+        super().__init__()
+        table = table.rpartition("/")[2]
+        self.save_hyperparameters()
+
+
+def test_a_password_in_a_url_reaches_no_log_and_no_checkpoint(capsys, recwarn):
+    def model(secret, user="me:{0}@{0}@", token="{0}@"):
+        train = (f"https://host/a?page=2&X-Amz-Signature={secret}", "http://[::1]:80/a@b", "abfs://box@account/a")
+        mixture = {f"https://{token.format(secret)}host/b": 0.5}
+        return Signed(f"sql://{user.format(secret)}host:1/a", Namespace(train=train, mixture=mixture))
 
     class Own(accel.loggers.CSVLogger):
         def log_hyperparams(self, params):
             Path("own").write_text(repr(params))
 
-    with pytest.warns(UserWarning, match="table, shards has a password.*checkpoints hold it"):
-        trainer = fit(model(SECRET), logger=[accel.loggers.CSVLogger("."), Own("other")])
-    path = trainer.checkpoint_callback.best_model_path
-    assert Signed.load_from_checkpoint(path).hparams == model(SECRET).hparams
+    trainer = fit(model(SECRET), logger=[accel.loggers.CSVLogger("."), Own("other")])
+    path, whole = trainer.checkpoint_callback.best_model_path, model(SECRET).hparams
+    assert trainer.lightning_module.hparams == whole
+    assert Signed.load_from_checkpoint(path, table=whole.table, shards=whole.shards).hparams == whole
+    assert not [each for each in recwarn if "password" in str(each.message)]
+    with pytest.warns(UserWarning, match="shards, table had a password"):
+        assert Signed.load_from_checkpoint(path).hparams == model("***", "", "").hparams
+    assert Signed.load_from_checkpoint(path, table="").hparams.shards.train[1:] == whole.shards.train[1:]
     logged = Path(trainer.log_dir, "hparams.yaml").read_text()
     assert "sql://host:1/a" in logged and "page=2&X-Amz-Signature=***" in logged
     assert main(["show", path]) == 0
@@ -250,8 +283,10 @@ def test_a_password_in_a_url_reaches_no_log_and_a_checkpoint_only_with_a_warning
     assert SECRET not in "".join(capsys.readouterr())
 
     fit(Unsaved(f"sql://me:{SECRET}@host:1/a"), default_root_dir="unsaved")
-    files = [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
-    assert [str(file.absolute()) for file in files] == [path]
+    path = fit(Changed(f"sql://me:{SECRET}@host:1/a"), default_root_dir="changed").checkpoint_callback.best_model_path
+    with pytest.warns(UserWarning, match="table had a password"):
+        assert Changed.load_from_checkpoint(path).hparams.table == "a"
+    assert not [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
 
 
 class Data(accel.DataModule):
@@ -278,6 +313,9 @@ def test_the_command_saves_its_config_without_secrets(capsys):
     url = f"http://me:{SECRET}@127.0.0.1:1/runs?page=2"
     assert main(["fit", "run.yaml", f"trainer.default_root_dir='{url}'", "--print-config"]) == 0
     assert "default_root_dir: http://127.0.0.1:1/runs?page=2\n" in capsys.readouterr().out
+    for mistake in (url, f"--root={url}", f"trainer.max_epochs={url}", f"trainer.storage_options={SECRET}"):
+        assert main(["fit", "run.yaml", mistake]) == 2
+        assert SECRET not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -297,8 +335,9 @@ def test_a_bad_url_is_refused(url, message):
     assert SECRET not in str(caught.value)
 
 
-def test_a_file_url_is_a_local_path(tmp_path):
-    assert accel.Trainer(default_root_dir=f"file://{tmp_path}/a").default_root_dir == str(tmp_path / "a")
+@pytest.mark.parametrize("host", ["", "localhost"] if os.name == "posix" else [""])
+def test_a_file_url_is_a_local_path(tmp_path, host):
+    assert accel.Trainer(default_root_dir=f"file://{host}{tmp_path}/a").default_root_dir == str(tmp_path / "a")
 
 
 def test_the_engine_saves_and_loads():
