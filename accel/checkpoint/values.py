@@ -35,6 +35,10 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, (*_SCALARS, torch.dtype, torch.device))
 
 
+def is_text_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.str_) and value.dtype.kind == "U"
+
+
 def _is_omegaconf(value: Any) -> bool:
     return bool((omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value))
 
@@ -126,6 +130,8 @@ def has_secret(name: Any, value: Any, in_options: bool = False) -> bool:
         if isinstance(key, str) and key == OPTIONS_KEY and isinstance(item, Mapping):
             if in_options:
                 return True
+        elif is_text_array(item):
+            queue.append((None, item.tolist()))
         elif (entries := contents(item)) is not None:
             queue += [*entries.items(), *((None, each) for each in entries)]
         elif isinstance(item, list | tuple | set | frozenset) or _is_omegaconf(item):
@@ -140,6 +146,8 @@ def without_secrets(value: Any) -> Any:
         return value
     if isinstance(value, str):
         return without_url_passwords(value)
+    if is_text_array(value):
+        return np.array(without_secrets(value.tolist()))
     if _is_omegaconf(value):
         return decode(without_secrets(config_contents(value)), {"kind": "omegaconf"}, weights_only=True)
     if (entries := contents(value)) is None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel.checkpoint.credentials import recordable, without_url_passwords
 from accel.checkpoint.portable import config_contents
+from accel.checkpoint.values import is_text_array
 from accel.errors import missing_attribute
 from accel.notices import current_rank
 
@@ -146,8 +147,8 @@ def plain(value: Any) -> Any:
         return {str(plain(key)): plain(recordable(key, item)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if hasattr(value, "tolist") and not isinstance(value, str):
-        return value.tolist()
+    if hasattr(value, "tolist"):
+        return plain(value.tolist()) if is_text_array(value) else value.tolist()
     return without_url_passwords(str.__str__(str(value)))
 
 

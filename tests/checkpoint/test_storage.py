@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
@@ -286,6 +287,7 @@ def test_a_password_in_a_url_reaches_no_log_and_no_checkpoint(capsys, recwarn):
     path = fit(Changed(f"sql://me:{SECRET}@host:1/a"), default_root_dir="changed").checkpoint_callback.best_model_path
     with pytest.warns(UserWarning, match="table had a password"):
         assert Changed.load_from_checkpoint(path).hparams.table == "a"
+    fit(Signed(np.array([f"sql://me:{SECRET}@host:1/a"]), []), default_root_dir="array")
     assert not [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
 
 
