@@ -5,6 +5,8 @@ backward pass of a lookup, such as an embedding, `gather` or `max`, so the user 
 
 The kernels wrapped here are all those in torch_xla 2.9 that hand a caller's indices to `xla::Scatter`. Every other
 spelling, in place or not, forward or backward, comes down to one of them.
+
+`all` and `any` are wrapped too: XLA can only partition them over booleans.
 """
 
 import functools
@@ -33,6 +35,7 @@ def narrow_scatter_indices() -> torch.library.Library:
     # The first two refuse 32-bit indices, so they become `index_put`.
     wrappers |= dict.fromkeys(("index_fill_.int_Scalar", "index_fill_.int_Tensor"), _index_fill)
     wrappers |= {"index_copy": _index_copy, "masked_scatter": _masked_scatter}
+    wrappers |= dict.fromkeys(("all", "all.dim", "any", "any.dim"), _over_booleans)
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -92,3 +95,8 @@ def _masked_scatter(kernel: Any, keys: Any, tensor: Tensor, mask: Tensor, source
     turns = (aten.view_copy(mask, [-1]).int().cumsum(0, dtype=torch.int32) - 1).clamp(min=0)
     values = aten.view_copy(source, [-1]).index_select(0, turns)
     return torch.where(mask, aten.view_copy(values, mask.shape), tensor)
+
+
+def _over_booleans(kernel: Any, keys: Any, tensor: Tensor, *args: Any) -> Tensor:
+    result = kernel(keys, tensor if tensor.dtype == torch.bool else tensor != 0, *args)
+    return result.to(torch.uint8) if tensor.dtype == torch.uint8 else result

@@ -179,6 +179,7 @@ def lookups_in_a_ragged_batch_match_the_cpu(devices):
             *(logits.cummax(1).values, nn.functional.max_unpool2d(*pooled, 2)),
             *(table.scatter_reduce(0, column, logits, "amax"), torch.ops.aten._unsafe_index_put(table, [rows], logits)),
             logits.detach().scatter(1, column, 1.5, reduce="add"),
+            *(each.float() for each in (logits.all(), logits.relu().all(0), labels.all(), logits.relu().any(0))),
         ]
         joined = torch.cat([result.flatten() for result in results])
         return joined.cpu(), torch.autograd.grad(joined.sin().sum(), table)[0].cpu()
