@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.simulation import streams
+from accel.simulation import randomness, streams
 from accel.simulation.card import card, fail
 
 
@@ -64,11 +64,11 @@ class Plugin:
 
     def get_rng_state(self, device: Any = None) -> Tensor:
         index_of(device)
-        return card.generator.get_state()
+        return randomness.get_state()
 
     def set_rng_state(self, new_state: Tensor, device: Any = None) -> None:
         index_of(device)
-        card.generator.set_state(new_state)
+        randomness.set_state(new_state)
 
     def _is_in_bad_fork(self) -> bool:
         return card.in_bad_fork()

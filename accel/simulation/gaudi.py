@@ -25,6 +25,7 @@ _MODULE_ID = "HLS_MODULE_ID"
 
 class HPU(Discrete):
     default_stream = staticmethod(streams.default_stream)
+    _is_philox = False
 
     def synchronize(self) -> None:
         card.wait("synchronize()")
@@ -54,10 +55,21 @@ class HPU(Discrete):
         return int(os.environ["PT_ENABLE_HABANA_STREAMASYNC"])  # The real one raises KeyError too.
 
     def get_rng_state(self, device: Any = "hpu") -> Tensor:
-        return super().get_rng_state(_first_card(device))
+        return super().get_rng_state(self._generators_card(device))
 
     def set_rng_state(self, new_state: Tensor, device: Any = "hpu") -> None:
-        super().set_rng_state(new_state, _first_card(device))
+        super().set_rng_state(new_state, self._generators_card(device))
+
+    def set_rng_ctx(self, rng_ctx: str = "philox") -> None:
+        self._is_philox = True
+
+    def unset_rng_ctx(self, rng_ctx: str = "philox") -> None:
+        self._is_philox = False
+
+    def _generators_card(self, device: Any) -> int:
+        if index_of(device) != 0 and not self._is_philox:  # DTensor names the card by its rank.
+            fail(RuntimeError, "The Gaudi bridge keeps random state for device 0 only")
+        return 0
 
     def get_rng_state_all(self) -> list[Tensor]:
         return [self.get_rng_state()]
@@ -92,12 +104,6 @@ class HPU(Discrete):
     @contextmanager
     def sdp_kernel(self, enable_recompute: bool = True) -> Any:
         yield {}  # Recomputation changes no result.
-
-
-def _first_card(device: Any) -> int:
-    if index_of(device) != 0:
-        fail(RuntimeError, "The Gaudi bridge keeps random state for device 0 only")
-    return 0
 
 
 def _visible_modules() -> list[str]:

@@ -1,13 +1,17 @@
 """The device's random numbers, which come from generators apart from the CPU's."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 
+from accel.simulation.blame import is_called_by
 from accel.simulation.card import card, fail
 
+_PHILOX_BYTES = 16  # A seed and an offset.
 _CPUGenerator = torch.Generator
 # By the address of the C++ generator: a kernel is handed a new Python object for it.
 _device_generators: WeakValueDictionary[int, torch.Generator] = WeakValueDictionary()
@@ -27,6 +31,25 @@ def draws_on_device(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     finally:
         card.generator.set_state(torch.default_generator.get_state())
         torch.default_generator.set_state(host_state)
+
+
+def get_state() -> Tensor:
+    """DTensor moves each shard's offset in a Philox state, so it is given one, which stands for the generator's."""
+    state = card.generator.get_state()
+    if is_called_by("torch.distributed.tensor._random"):
+        return torch.tensor([_digest(state), 0], device="cpu").view(torch.uint8)
+    return state
+
+
+def set_state(state: Tensor) -> None:
+    if state.numel() == _PHILOX_BYTES:
+        card.generator.manual_seed(_digest(state))
+    else:
+        card.generator.set_state(state)
+
+
+def _digest(state: Tensor) -> int:
+    return int.from_bytes(hashlib.blake2b(bytes(state.tolist()), digest_size=7).digest(), "little")
 
 
 class _DeviceGenerator(torch.Generator):
