@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from accel.migration.patches import assign, provides, replaces
+from accel.migration.patches import assign, provides, replaces, wraps
 from accel.migration.report import is_script
 from accel.migration.state import Migration
 
@@ -196,8 +196,26 @@ def _check_error(m: Migration, res: int) -> None:
         raise RuntimeError(f"CUDA error code {res}")
 
 
+replaces("torch.backends.cudnn.is_available", "torch.backends.cuda.is_built")(lambda m: True)
+replaces("torch.backends.cudnn.version")(lambda m: 91002)
 _forward("utilization")
 _forward("memory_usage")
+
+
+@wraps("torch.autograd.profiler.emit_nvtx")
+def _emit_nvtx(m: Migration, call: str, original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if self.enabled:
+        m.note(call)
+        self.enabled = False
+
+
+@wraps("torch.profiler.profile")
+def _profile(m: Migration, call: str, original: Any, self: Any, *, activities: Any = None, **kwargs: Any) -> None:
+    if torch.profiler.ProfilerActivity.CUDA in (activities := list(activities or ())):
+        m.note(call)
+        activities = list(torch.profiler.supported_activities())
+    original(self, activities=activities or None, **kwargs)
 
 
 def watch_backend_flags(m: Migration, undo: ExitStack) -> None:

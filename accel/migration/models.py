@@ -1,6 +1,7 @@
 """Modules, optimizers, loaders, `torch.load` and `torch.compile`."""
 
 import functools
+import sys
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
@@ -82,10 +83,37 @@ def _inference_mode(call: str, m: Migration) -> type:
 @wraps(*(f"torch.optim.{name}" for name in ("Adam", "AdamW", "SGD", "Adagrad")))
 def _optimizer(m: Migration, call: str, original: Any, *args: Any, **kwargs: Any) -> None:
     # torch's fused SGD is silently wrong on the CPU for 16-bit weights, and after a skipped first step.
-    unsafe = ("capturable",) if "Adam" in call and m.target.fuses_adam else ("capturable", "fused")
-    if dropped := [name for name in unsafe if kwargs.get(name) and kwargs.pop(name)]:
-        m.note(call, f"{' and '.join(dropped)} dropped")
+    if kwargs.get("fused"):
+        if not ("Adam" in call and m.target.fuses_adam):
+            del kwargs["fused"]
+        m.note(call)
     original(*args, **kwargs)
+
+
+def allow_capturable(m: Migration, undo: ExitStack) -> None:
+    """Dropping the option would not do: a replayed graph would repeat the bias correction of the captured step."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.optim.") and "_get_capturable_supported_devices" in vars(module):
+            assign(undo, module, "_get_capturable_supported_devices", lambda **_: [m.target.type, "cpu"])
+
+
+def explain_unshared_memory(m: Migration, undo: ExitStack) -> None:
+    """torch shares the memory of CUDA and the CPU alone, and says of any other that it is not on the CPU."""
+
+    def explained(share: Any) -> Any:
+        @functools.wraps(share)
+        def run(storage: Any, *args: Any, **kwargs: Any) -> Any:
+            if m.is_target(storage.device):
+                raise NotImplementedError(
+                    f"A tensor on {m.target.name} cannot be passed to another process, as one on CUDA can. Pass a CPU"
+                    " copy. If the processes must share it, as in Hogwild training, migrate to the CPU."
+                )
+            return share(storage, *args, **kwargs)
+
+        return run
+
+    for name in () if m.target.is_cpu else ("_share_fd_cpu_", "_share_filename_cpu_"):
+        assign(undo, torch.UntypedStorage, name, explained(getattr(torch.UntypedStorage, name)))
 
 
 @wraps("torch.utils.data.DataLoader")
@@ -209,6 +237,13 @@ def _sdp_kernel(
     if not enable_math:
         m.note(call)
     return original(enable_flash, True, *args, **kw)
+
+
+@wraps("torch.backends.cuda.enable_math_sdp")
+def _enable_math_sdp(m: Migration, call: str, original: Any, enabled: bool) -> None:
+    if not enabled:
+        m.note(call)
+    original(True)
 
 
 def fuse_attention(m: Migration, undo: ExitStack) -> None:

@@ -72,6 +72,8 @@ def install(migration: Migration, undo: ExitStack) -> None:
         elif isinstance(original, type) and call not in REPLACEMENTS:
             assign(undo, original, "__init__", _dispatcher(call, original.__init__))  # type: ignore[misc]
         elif isinstance(owner, ModuleType):
+            if original is not None and name not in vars(owner):  # torch.backends.cudnn only forwards its names.
+                assign(undo, owner, name, original)
             views[call] = _dispatcher(call, original)
         else:
             assign(undo, owner, name, _dispatcher(call, original))

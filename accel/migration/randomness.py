@@ -3,12 +3,13 @@
 import secrets
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from accel.migration.patches import OBJECTS, REPLACEMENTS, provides, replaces, stand_in_class, wraps
+from accel.accelerators.imports import AfterImport
+from accel.migration.patches import OBJECTS, REPLACEMENTS, assign, provides, replaces, stand_in_class, wraps
 from accel.migration.state import Migration, arrow, current
 
 
@@ -145,3 +146,30 @@ def _default_generators(call: str, m: Migration) -> tuple[torch.Generator, ...]:
     for index, generator in enumerate(generators):
         generator.index = index
     return generators
+
+
+class _ShardDraws:
+    """DTensor's generator tracker, for the CPU: as on CUDA, shards draw different numbers, and replicas the same."""
+
+    distribute_region_enabled = True
+
+    @contextmanager
+    def _distribute_region(self, spec: Any, generator: torch.Generator | None = None) -> Iterator[None]:
+        seed, shard = torch.randint(2**31, (), generator=generator, device="cpu"), 0
+        for dim, placement in enumerate(spec.placements):
+            torch.distributed.broadcast(seed, group=spec.mesh.get_group(dim), group_src=0)
+            if not (placement.is_replicate() or placement.is_partial()):
+                shard = shard * spec.mesh.size(dim) + spec.mesh.get_local_rank(dim)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(seed) + shard)
+            yield
+
+
+def draw_shards_apart(m: Migration, undo: ExitStack) -> None:
+    """torch tracks nothing on the CPU, so ranks with one seed would initialise their shards as copies of each other."""
+
+    def track(module: Any) -> None:
+        assign(undo, module, "_rng_tracker", _ShardDraws())
+
+    if m.target.is_cpu:
+        undo.callback(AfterImport("torch.distributed.tensor._random", track).cancel)

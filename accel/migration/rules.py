@@ -34,6 +34,14 @@ TENSOR_TYPES = {
     "ShortTensor": torch.int16,
 }
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single")
+PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+# The calls without a 16-bit kernel on the CPU, and the operators behind each.
+WIDENED = {
+    "torch.nn.functional.avg_pool3d": ("avg_pool3d",),
+    "torch.nn.functional.interpolate": ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    "torch.nn.functional.multi_margin_loss": ("multi_margin_loss",),
+    "torch.nn.functional.multilabel_margin_loss": ("multilabel_margin_loss_forward",),
+}
 NVML_ANSWERED = ("Init", "Shutdown", "DeviceGetCount", "DeviceGetHandleByIndex", "DeviceGetName", "DeviceGetMemoryInfo")
 NVML_CALLS = (
     *NVML_ANSWERED,
@@ -134,6 +142,14 @@ def _tensors(t: Target) -> Iterator[Rule]:
         yield Rule(f"torch.Tensor.{name}", MATCHED, f"Gives {short(t.dtypes.get(dtype, dtype))} on {t.name}.")
     yield Rule("torch.Tensor.type", MATCHED, f"Takes and returns the torch.cuda type names for tensors on {t.name}.")
     yield Rule("torch.histc", MATCHED, "Takes integers, as on CUDA.")
+    yield from _each("torch", " ".join(PRODUCTS), MATCHED, "Takes out_dtype, as on CUDA.")
+    yield from (Rule(call, MATCHED, "Computes in float32 where the CPU has no 16-bit kernel.") for call in WIDENED)
+    if t.has_sparse:
+        yield Rule("torch.sparse_coo_tensor", MATCHED, placed)
+    else:
+        yield Rule(
+            "torch.sparse_coo_tensor", MODIFIED, f"A sparse tensor that is made on or sent to {t.name} is dense."
+        )
     yield Rule("torch.Tensor.is_cuda", MATCHED, f"True for a tensor on {t.name}.")
     if t.gives_bfloat16:
         yield Rule("torch.Tensor.numpy", MODIFIED, "A bfloat16 tensor gives a float16 copy, as NumPy has no bfloat16.")
@@ -192,8 +208,13 @@ def _devices(t: Target) -> Iterator[Rule]:
         yield _forwarded(t, f"torch.cuda.{name}", "Use the vendor's monitoring tool instead.", BLOCKING)
     yield from _inactive("torch.cuda.nvtx", "range range_push range_pop range_start range_end mark")
     yield from _inactive("torch.cuda.profiler", "start stop profile")
+    yield from _inactive("torch.cuda", "_sleep _lazy_init")
+    yield Rule("torch.autograd.profiler.emit_nvtx", MODIFIED, "Is disabled.")
+    yield Rule("torch.profiler.profile", MODIFIED, "In place of CUDA, records all that torch can profile here.")
     flags = f"Flags can be set, and only allow_tf32 acts, where {t.name} has TF32."
     yield from _each("torch.backends", "cudnn cuda.matmul", MODIFIED, flags)
+    yield from _each("torch.backends", "cudnn.is_available cuda.is_built", MODIFIED, "True.")
+    yield Rule("torch.backends.cudnn.version", MODIFIED, "A fixed, recent version.")
 
 
 def _any_accelerator(t: Target, cudas: dict[str, Rule]) -> Iterator[Rule]:
@@ -231,7 +252,7 @@ def _memory(t: Target) -> Iterator[Rule]:
     yield from _inactive(
         "torch.cuda.memory",
         "caching_allocator_alloc caching_allocator_delete memory_snapshot reset_max_memory_cached"
-        " reset_accumulated_memory_stats",
+        " reset_accumulated_memory_stats _record_memory_history _dump_snapshot",
     )
 
 
@@ -258,7 +279,7 @@ def _streams(t: Target) -> Iterator[Rule]:
     for name in ("streams.Stream", "StreamContext", "current_stream", "default_stream", "set_stream"):
         yield _forwarded(t, f"torch.cuda.{name}", in_order)
     yield Rule("torch.cuda.stream", MODIFIED, "Returns a StreamContext.")
-    yield Rule("torch.cuda.streams.ExternalStream", MODIFIED, "Makes a new stream. The pointer is not used.")
+    yield Rule("torch.cuda.streams.ExternalStream", MODIFIED, "The stream with that cuda_stream, or else a new one.")
     if has_streams:
         yield Rule("torch.cuda.streams.Event", MATCHED, f"Calls torch.{t.name}.Event.")
     else:
@@ -284,7 +305,8 @@ def _streams(t: Target) -> Iterator[Rule]:
 
 def _precision(t: Target) -> Iterator[Rule]:
     half = short(t.dtypes.get(torch.float16, torch.float16))
-    yield from _each("torch", "autocast cuda.amp.autocast", MATCHED, f"Autocasts on {t.name}, by default to {half}.")
+    autocasts = f"Autocasts on {t.name}, by default to {half}{', with the operator lists of CUDA' if t.is_cpu else ''}."
+    yield from _each("torch", "autocast cuda.amp.autocast", MATCHED, autocasts)
     for home in ("torch.amp", "torch.cuda.amp"):
         yield from _each(home, "custom_fwd custom_bwd", MATCHED, f"Follows autocast on {t.name}.")
         if t.scaling_obstacle:
@@ -316,11 +338,12 @@ def _models(t: Target) -> Iterator[Rule]:
         yield Rule(attention, MATCHED, "Unchanged.")
     effect = "Also allows the math kernel, since the kernels named may be CUDA's alone."
     yield from _each("torch", "nn.attention.sdpa_kernel backends.cuda.sdp_kernel", MODIFIED, effect)
+    yield Rule("torch.backends.cuda.enable_math_sdp", MODIFIED, "The math kernel stays allowed.")
     if t.accelerator.supports_inference_mode:
         yield Rule("torch.inference_mode", MATCHED, "Unchanged.")
     else:
         yield Rule("torch.inference_mode", MODIFIED, "Is torch.no_grad.")
-    adam = "Drops capturable=True." if t.fuses_adam else "Drops fused=True and capturable=True."
+    adam = "Keeps fused=True." if t.fuses_adam else "Drops fused=True."
     yield from _each("torch.optim", "Adam AdamW", MODIFIED, adam)
     yield from _each("torch.optim", "SGD Adagrad", MODIFIED, "Drops fused=True.")
 

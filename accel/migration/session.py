@@ -20,6 +20,7 @@ from accel.migration import (  # noqa: F401
     data_parallel,
     devices,
     distributed,
+    kernels,
     libraries,
     models,
     patches,
@@ -96,6 +97,11 @@ def _start(migration: Migration, undo: ExitStack, parents_folder: str | None = N
     precision.share_scaler_state(undo)
     models.keep_sparse_layers_on_cpu(migration, undo)
     models.fuse_attention(migration, undo)
+    models.allow_capturable(migration, undo)
+    models.explain_unshared_memory(migration, undo)
+    kernels.install(migration, undo)
+    streams.give_handles(migration, undo)
+    randomness.draw_shards_apart(migration, undo)
     data_parallel.keep_replicas_on_one_device(migration, undo)
     libraries.install(undo)
     reach.follow_threads(undo)

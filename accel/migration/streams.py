@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from accel.migration.patches import provides, replaces, stand_in_class
+from accel.migration.patches import assign, provides, replaces, stand_in_class
 from accel.migration.state import Migration, current
 
 
@@ -42,7 +42,7 @@ class HostEvent:
 
 class HostStream:
     def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self.device, self.priority = current().device(device), priority
+        self.device, self.priority = current().as_cuda(current().device(device)), priority
 
     def record_event(self, event: HostEvent | None = None) -> HostEvent:
         event = event or HostEvent()
@@ -85,7 +85,28 @@ def _stream_class(call: str, m: Migration) -> type:
     def build(device: Any = None, priority: int = 0) -> Any:
         return kind(m.device(device), priority)
 
-    return _class(call, kind, build if call == "torch.cuda.Stream" else lambda stream_ptr, device=None: build(device))
+    def external(stream_ptr: int, device: Any = None) -> Any:
+        # Work on another stream than the handle's would race with that one's.
+        known = _streams_by_handle(m)
+        return known[stream_ptr] if 0 <= stream_ptr < len(known) else build(device)
+
+    return _class(call, kind, build if call == "torch.cuda.Stream" else external)
+
+
+def _streams_by_handle(m: Migration) -> list[Any]:
+    return m.memory.setdefault("streams by handle", [_default_stream(m)])  # On CUDA too, the default stream's is 0.
+
+
+def give_handles(m: Migration, undo: ExitStack) -> None:
+    """`cuda_stream` tells streams apart and leads back to one through `ExternalStream`. It is no pointer."""
+
+    def cuda_stream(stream: Any) -> int:
+        known = _streams_by_handle(m)
+        if stream not in known:
+            known.append(stream)
+        return known.index(stream)
+
+    assign(undo, m.target.driver.Stream if _native(m) else HostStream, "cuda_stream", property(cuda_stream))
 
 
 @provides("torch.cuda.Event")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.library import Library
 
+from accel.accelerators.autocast_lists import CONVOLUTIONS, GPU_LOW, GPU_WIDEST
 from accel.simulation.card import card, fail
 from accel.simulation.kernels import aten_operators, tree_map
 
@@ -17,20 +18,11 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-# torch says which operators a GPU's autocast covers, but not how: those that are in neither set run in float32.
-_GPU_LOW = _CONVOLUTIONS | _names(
-    """_convolution convolution conv_tbc prelu addmm addmv addr addbmm baddbmm bmm mm mv matmul linear einsum
-    chain_matmul linalg_multi_dot linalg_vecdot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _thnn_fused_lstm_cell
-    _thnn_fused_gru_cell scaled_dot_product_attention
-    _scaled_dot_product_flash_attention _native_multi_head_attention"""
-)
-_GPU_WIDEST = _names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add")
 _SELF_PROMOTING = _names("cat stack index_copy")
 
 # The default lists of the Gaudi bridge. The norms lower their input, and leave their weights alone.
 _GAUDI_NORMS = _names("batch_norm group_norm instance_norm layer_norm")
-_GAUDI_LOW = _CONVOLUTIONS | _names(
+_GAUDI_LOW = CONVOLUTIONS | _names(
     """addmm addbmm baddbmm bmm dot dropout feature_dropout leaky_relu linear matmul mean mm mul mv softmax log_softmax
     scaled_dot_product_attention"""
 )
@@ -80,12 +72,12 @@ def register_autocast(library: Library, fallbacks: Library) -> None:
             policy = "input" if name in _GAUDI_NORMS else "low" if name in _GAUDI_LOW else "float32"
         else:
             listed = has_kernel(f"Autocast{card.kind.name.upper()}")
-            policy = "low" if name in _GPU_LOW else "widest" if name in _GPU_WIDEST else "float32"
+            policy = "low" if name in GPU_LOW else "widest" if name in GPU_WIDEST else "float32"
             if name == "binary_cross_entropy" and card.kind.name != "mps":
                 policy = "banned"
         # The CPU's own list adds the operators for which it has no half-precision kernel.
         if not listed and has_kernel("AutocastCPU") and name not in _SELF_PROMOTING:
-            listed, policy = True, "low" if name in _GPU_LOW else "float32"
+            listed, policy = True, "low" if name in GPU_LOW else "float32"
         if listed:
             library.impl(op, partial(_cast_and_run, op, policy), "AutocastPrivateUse1")
 

@@ -12,6 +12,7 @@ import traceback
 import warnings
 import zipfile
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 
 import numpy as np
@@ -120,6 +121,60 @@ def histc():
     assert placed(torch.histc(experts, bins=4, min=0, max=3), torch.int32).tolist() == [1, 0, 2, 1]
 
 
+@checks(*each("torch", "mm bmm addmm baddbmm"), on=("cpu", "hpu", "xpu", "mps"))
+def product(name):
+    shape = (2, 3, 3) if "bmm" in name else (3, 3)
+    operands = [torch.randn(shape).half().cuda() for _ in range(3 if "add" in name else 2)]
+    multiply, factors = getattr(torch, name), {"beta": 2, "alpha": 3} if "add" in name else {}
+    expected = multiply(*(each.cpu().float() for each in operands), **factors)
+    with torch.autocast("cuda"):
+        assert_close(placed(multiply(*operands, out_dtype=torch.float32, **factors)), expected)
+    assert_close(placed(multiply(*operands, out_dtype=torch.float16, **factors), T.half), expected.to(T.half))
+    multiply(*operands, out_dtype=torch.float32, out=(out := torch.empty(shape, device="cuda")), **factors)
+    assert_close(placed(out), expected)
+    with pytest.raises(RuntimeError, match="out_dtype"):
+        multiply(*operands, out_dtype=torch.int32)
+
+
+_WITHOUT_16_BITS = {
+    "avg_pool3d": lambda x: F.avg_pool3d(F.local_response_norm(x, 2), 2),
+    "interpolate": lambda x: sum(F.interpolate(x, 3, mode=mode, antialias=True) for mode in ("bilinear", "bicubic")),
+    "multi_margin_loss": lambda x: F.multi_margin_loss(
+        x[0, 0], torch.arange(4, device=real(x)), weight=x[0, 0, 0].data
+    ),
+    "multilabel_margin_loss": lambda x: F.multilabel_margin_loss(x[0, 0], torch.eye(4, device=real(x)).long()),
+}
+
+
+@checks(*each("torch.nn.functional", _WITHOUT_16_BITS), on=("cpu", "hpu", "xpu", "mps"))
+def in_16_bits(name):
+    half = torch.rand(2, 2, 4, 4, generator=torch.Generator().manual_seed(0)).half().cuda().requires_grad_()
+    full = half.detach().cpu().float().requires_grad_()
+    result, expected = map(_WITHOUT_16_BITS[name], (half, full))
+    result.sum().backward()
+    expected.sum().backward()
+    assert_close((placed(result, T.half).float(), half.grad.cpu().float()), (expected, full.grad), atol=0.02, rtol=0.02)
+
+
+@checks("torch.sparse_coo_tensor")
+def sparse_product():
+    indices, values, x = torch.tensor([[0, 1, 1], [1, 0, 0]]), torch.tensor([2.0, 3.0, 1.0]), torch.ones(2, 1).cuda()
+    on_host, learnt = torch.sparse_coo_tensor(indices, values, (2, 2)), values.clone().cuda().requires_grad_()
+    for adjacency in (
+        on_host.cuda(),
+        on_host.to_sparse_csr().to("cuda"),
+        torch.sparse_coo_tensor(indices, values, (2, 2), device="cuda"),
+        torch.sparse_coo_tensor(indices.cuda(), learnt, (2, 2)),
+    ):
+        summed = torch.sparse.mm(adjacency, x)
+        assert placed(summed).tolist() == [[2], [4]]
+    summed.square().sum().backward()
+    assert on_host.is_sparse and learnt.grad.tolist() == [4, 8, 8]
+    if T.name != "cpu":
+        with pytest.raises(NotImplementedError, match="no sparse"):
+            on_host.requires_grad_().cuda()
+
+
 @checks("torch.Tensor.to")
 def to():
     x = torch.tensor([1.0, 2.0])
@@ -135,6 +190,9 @@ def to():
     averaged = torch.optim.swa_utils.AveragedModel(nn.BatchNorm1d(1), device="cuda")
     torch.optim.swa_utils.update_bn([x[:, None]], averaged, device="cuda")
     assert placed(averaged.module.running_mean).item() == 1.5
+    if T.name == "hpu":
+        with pytest.raises(NotImplementedError, match="another process"):
+            ForkingPickler.dumps(on_device)
 
 
 @checks("torch.Tensor.cuda")
@@ -443,6 +501,40 @@ def flags():
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = False
 
 
+@checks(*each("torch.cuda", "_sleep _lazy_init _record_memory_history _dump_snapshot"))
+def debugging_aids():
+    torch.cuda._lazy_init()
+    torch.cuda._sleep(1)
+    torch.cuda.memory._record_memory_history(max_entries=10)
+    torch.cuda.memory._dump_snapshot("snapshot.pickle")
+    assert not os.path.exists("snapshot.pickle")
+
+
+@checks("torch.autograd.profiler.emit_nvtx", "torch.profiler.profile", on=("cpu", "hpu"))
+def profilers():
+    with torch.autograd.profiler.emit_nvtx():
+        x = torch.ones(2, 2).cuda()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        x @ x
+    assert "aten::mm" in profile.key_averages().table(sort_by="cuda_time_total")
+
+
+@checks("torch.backends.cuda.enable_math_sdp")
+def math_attention_stays():
+    torch.backends.cuda.enable_math_sdp(False)
+    x = torch.ones(1, 1, 2, 2).cuda()
+    assert placed(F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)).shape == x.shape
+
+
+@checks(*each("torch.backends", "cudnn.version cudnn.is_available cuda.is_built"))
+def cudnn():
+    from torch.backends.cudnn import version
+
+    assert torch.backends.cuda.is_built()
+    assert torch.backends.cudnn.is_available() and torch.backends.cudnn.version() == version() >= 8000
+    assert not torch.backends.cudnn.is_acceptable(torch.ones(1).cuda())  # torch keeps its own answer.
+
+
 _ALIKE = "is_available device_count synchronize current_stream empty_cache reset_accumulated_memory_stats"
 _ALIKE += " reset_peak_memory_stats memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
 _TWINS = {name: name for name in _ALIKE.split()} | {"get_memory_info": "mem_get_info", "memory_stats": "memory_stats"}
@@ -628,6 +720,9 @@ def streams():
         default.wait_event(side.record_event())
         side.synchronize()
         assert x.tolist() == [2, 2] and side.query()
+    assert side.device == x.device or T.name != "cpu"
+    assert default.cuda_stream == 0 != side.cuda_stream == side.cuda_stream != torch.cuda.Stream().cuda_stream
+    assert torch.cuda.ExternalStream(side.cuda_stream) == side
     torch.cuda.set_stream(side)
     assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
     torch.cuda.set_stream(default)
@@ -662,6 +757,22 @@ def graph():
     captured.replay()
     assert (y.tolist(), total.tolist()) == ([[5, 7]], [10, 14])
     assert T.name != "hpu" or (type(captured).__name__ == "HPUGraph") == (os.environ.get("PT_HPU_LAZY_MODE") == "1")
+    for kind in (torch.optim.Adam, torch.optim.NAdam, torch.optim.RMSprop):
+        replays_its_steps(kind)
+
+
+def replays_its_steps(kind):
+    weight, plain = (nn.Parameter(torch.ones(2, device=device)) for device in ("cuda", "cpu"))
+    weight.grad, plain.grad = torch.ones_like(weight), torch.ones_like(plain)
+    optimizer, reference = kind([weight], lr=0.1, capturable=True), kind([plain], lr=0.1)
+    optimizer.step()
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    for _ in range(5):
+        captured.replay()
+    for _ in range(6):
+        reference.step()
+    assert_close(placed(weight), plain.detach(), atol=1e-4, rtol=0)
 
 
 @checks("torch.cuda.make_graphed_callables")
@@ -690,6 +801,26 @@ def autocast():
         placed(x @ x, torch.bfloat16)
     placed(torch.autocast("cuda")(lambda: x @ x)(), T.half)
     placed(x @ x)
+    if T.name != "xla":
+        with torch.autocast("cuda"):
+            large = (100 * x) @ (200 * x.requires_grad_())
+            assert large.sum().item() == pytest.approx(160_000, rel=0.01) == large.square().sum().sqrt().item() * 2
+            placed(large.scatter_add(0, x.long(), x))
+            placed(large.index_put((x[0].long(),), large), T.half)
+    if T.name == "cpu":  # As the manual of torch.amp lists them for CUDA.
+        with torch.autocast("cuda"):
+            for result in (
+                large.softmax(0),
+                F.layer_norm(large, [2]),
+                large.norm(),
+                2**large,
+                torch.dot(x[0], large[0]),
+            ):
+                placed(result)
+            placed(torch.mv(large, x[0]), T.half)
+            placed(x.long().sum(), torch.int64)
+            placed(x.double().exp(), torch.float64)
+            assert torch.compile(torch.sum, backend="aot_eager")(large).item() == 160_000
 
 
 @checks(*each("torch", "is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype"))

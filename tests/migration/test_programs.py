@@ -90,8 +90,9 @@ def test_apexs_ddp_shares_weights_and_gradients():
 
 
 @pytest.mark.slow
-def test_averages_and_fully_shard_need_no_avg_on_a_gaudi():
-    assert "torch.distributed.reduce_scatter x1" in torchrun("hpu", PROGRAMS / "sharded.py").stderr
+@pytest.mark.parametrize("target", ["cpu", "hpu"])
+def test_fully_shard_draws_its_shards_apart_and_needs_no_avg(target):
+    assert "torch.distributed.reduce_scatter x1" in torchrun(target, PROGRAMS / "sharded.py").stderr
 
 
 @pytest.mark.slow

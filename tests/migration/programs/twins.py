@@ -20,6 +20,8 @@ half = torch.bfloat16 if target in ("hpu", "xla") else torch.float16
 def train(make_optimizer, mixed):
     torch.manual_seed(0)
     model = Classifier().to(device)
+    if target == "cpu":  # CUDA's autocast runs the norm in float32, and the CPU's would not.
+        model[1].register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     optimizer = make_optimizer(model.parameters())
     scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=mixed and half == torch.float16)
     losses = []
