@@ -386,10 +386,22 @@ def compile_errors() -> tuple[type[Exception], ...]:
 def compile_graph(backend: Any, options: dict[str, Any], graph: Any, inputs: list[Any]) -> Callable[..., Any]:
     """Give one of Dynamo's graphs to a backend, as `torch.compile(backend=..., options=...)` does."""
     if backend == "inductor":
-        return torch._TorchCompileInductorWrapper(None, options, None)(graph, inputs)
+        with _trusting_guards():
+            return torch._TorchCompileInductorWrapper(None, options, None)(graph, inputs)
     return import_module("torch._dynamo").lookup_backend(backend)(
         graph, inputs, **({"options": options} if options else {})
     )
+
+
+@contextmanager
+def _trusting_guards() -> Iterator[None]:
+    """Leave out Inductor's slow check of each input's shape and strides, which Dynamo's guards have just made."""
+    writer = getattr(import_module("torch._inductor.codegen.wrapper"), "PythonWrapperCodegen", None)
+    with ExitStack() as stack:
+        if writer is not None and (check := vars(writer).get("codegen_input_size_asserts")):
+            writer.codegen_input_size_asserts = lambda _: None
+            stack.callback(setattr, writer, "codegen_input_size_asserts", check)
+        yield
 
 
 def is_restart(error: Exception) -> bool:
@@ -456,5 +468,7 @@ def gradient_hooks(parameters: list[Tensor]) -> list[Any]:
         hooked = [each for each in parameters if each._backward_hooks or each._post_accumulate_grad_hooks]
     except AttributeError:
         return [None]
+    if not hooked:
+        return []
     kinds = (hooks for each in hooked for hooks in (each._backward_hooks, each._post_accumulate_grad_hooks) if hooks)
-    return [hook for hooks in kinds for hook in hooks.values()] if hooked else []
+    return [hook for hooks in kinds for hook in hooks.values()]

@@ -31,7 +31,7 @@ def move_batch(batch: Any, device: torch.device, move_tensor: Callable[[Tensor],
     `move_tensor` is called on each tensor in place of its `to`.
     """
     if type(batch) is list and move_tensor is None and _TENSORS.issuperset(map(type, batch)):
-        return [tensor.to(device) for tensor in batch]
+        return [tensor if tensor.device == device else tensor.to(device) for tensor in batch]
 
     def move(item: Any) -> Any:
         if isinstance(item, Tensor):

@@ -63,7 +63,8 @@ def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
     add, adam, adamw = kernels
     with torch.no_grad():
         for group, tensors in zip(optimizer.param_groups, calls, strict=True):
-            add(tensors[-1], 1)
+            steps = tensors[-1]
+            add(steps, [guard.one] * len(steps) if steps[0].is_cpu else 1)  # The CPU makes a tensor of each number.
             kernel = adamw if group["decoupled_weight_decay"] else adam
             settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
             kernel(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **settings)
@@ -187,6 +188,7 @@ class _Guard:
         self._device, self._may_unfuse = device, may_unfuse
         self._layouts: dict[int, tuple[Any, ...]] = {}  # By a parameter's id: what was found fit for the kernel.
         self._is_stock = StockStep()
+        self.one = torch.ones((), dtype=torch.float32, device="cpu")
         vars(optimizer)[_GUARD] = self
         optimizer.register_step_pre_hook(self._before_step)
 

@@ -183,8 +183,8 @@ class Step:
             common = self.strategy.reduce_weight(torch.as_tensor(weight, dtype=torch.float32), "sum")
             if isinstance(weight, Tensor) and not syncing:
                 with self.unread.backward(weight, common, parameters):
-                    share = torch.where(common > 0, weight * ranks / common, 0)
-                    self.backward(loss * share, parameters, True, None, *args, **kwargs)
+                    part = torch.where(common > 0, weight * ranks / common, 0)
+                    self.backward(loss * part, parameters, True, None, *args, **kwargs)
                 self.note_unsynced(True)
                 return self.local.note_averaged(parameters)
             own, total = float(weight), common.item()

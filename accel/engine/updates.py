@@ -125,7 +125,7 @@ class Updates:
         internals.mark_stepped(self.optimizer)
         for hook in counting_hooks:
             hook(self.optimizer, (), {})
-        for parameter in [each for each in self._unused if each.grad is not None]:
+        for parameter in self._unused and [each for each in self._unused if each.grad is not None]:
             if (state := self._unused.pop(parameter)) and not self.optimizer.state.get(parameter):
                 self.optimizer.state[parameter] = state
 

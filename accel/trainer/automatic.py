@@ -50,7 +50,7 @@ class AutomaticOptimization(Optimization):
     def run_batch(self, batch: Any, batch_idx: int, deal: Round) -> tuple[Any, bool]:
         opens, closes = self.window.add_batch(self.trainer.accumulate_grad_batches, deal.last)
         optimizer, self._outputs = self._optimizer, None
-        if self._compiled and self._run_whole_step(self._compiled, batch, batch_idx, deal):
+        if self._compiled and self._run_whole_step(self._compiled, optimizer, batch, batch_idx, deal):
             return self._outputs, True
         if opens:
             self._batches.clear()
@@ -80,10 +80,10 @@ class AutomaticOptimization(Optimization):
         else:
             self.update(optimizer, closure, {})
 
-    def _run_whole_step(self, compiled: CompiledStep, batch: Any, batch_idx: int, deal: Round) -> bool:
+    def _run_whole_step(self, compiled: CompiledStep, optimizer: Any, batch: Any, batch_idx: int, deal: Round) -> bool:
         """False if the update is still to come. `training_step` then gives what the program has computed."""
         window, progress, weight = self.window, self.progress, weight_of(deal)
-        if not compiled.begin(self._optimizer, window.size == window.batches_in_last == 1 and weight > 0):
+        if not compiled.begin(optimizer, window.size == window.batches_in_last == 1 and weight > 0):
             return False
         if (outputs := compiled.whole_step(batch, batch_idx)) is None:
             return False

@@ -230,8 +230,8 @@ class FitLoop:
         progress.batch_idx += 1
         progress.total_batches += 1
         progress.position += deal.span
-        if stepped:
-            progress.rounds_stepped += 1
+        progress.rounds_stepped += stepped
+        if stepped and self.trainer.lr_scheduler_configs:
             self._step_schedulers("step", plateau=False)
         if deal.last:
             self._step_schedulers("epoch", plateau=False)
@@ -258,7 +258,7 @@ class FitLoop:
             metrics.write_row()
         if logging or (not self.trainer.log_every_n_steps and progress.rounds_stepped % _LOSS_CHECK_INTERVAL == 0):
             self.optimization.nonfinite.check()
-        if not progress.validation_due:
+        if not progress.validation_due and self.trainer.lr_scheduler_configs:
             self._step_schedulers("step", plateau=True)
 
     def _end_batch(self, stepped: bool) -> bool:
@@ -273,7 +273,7 @@ class FitLoop:
             self._save_and_exit()
         if self.progress.validation_due:
             self._validate_on_schedule()
-        return stepped and self._out_of_steps()
+        return stepped and self.flags.end_the_run(between_steps=True)
 
     def _warn_of_eval_mode(self) -> None:
         module = self.run.module
@@ -285,8 +285,6 @@ class FitLoop:
             )
 
     def _step_schedulers(self, interval: str, plateau: bool) -> None:
-        if not self.trainer.lr_scheduler_configs:
-            return
         if interval == "epoch":
             self.schedulers.step(interval, plateau, self.progress.epoch + 1)
         elif self.optimization.step.updated:

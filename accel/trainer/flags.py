@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ _HOOKS_AFTER_THE_EXCHANGE = (
 class Flags:
     def __init__(self, run: "RunState") -> None:
         self._run, self._trainer, self._communicator = run, run.trainer, run.strategy.communicator
+        self._is_alone = run.strategy.world_size == 1
         self.signals = Signals()
         self.last_validation = time.monotonic()
         self.stop = self.signalled = self.sync_logs = self.validate = False
@@ -32,9 +34,11 @@ class Flags:
         )
         return self._trainer.should_stop, self.signals.received > 0, self._run.metrics.wants_sync, overdue
 
-    def share(self, sums: list[float] | None = None) -> None:
+    def share(self, sums: Sequence[float] | None = None) -> None:
         """`sums` are the flags of all ranks, if they were sent with the batch weights, which saves an exchange."""
-        stop, signalled, sync_logs, validate = sums or self._communicator.sum("the end of a step", *self.own())
+        if not sums:
+            sums = self.own() if self._is_alone else self._communicator.sum("the end of a step", *self.own())
+        stop, signalled, sync_logs, validate = sums
         self.stop, self.signalled, self.sync_logs, self.validate = stop > 0, signalled > 0, sync_logs > 0, validate > 0
         if self.stop:
             self._trainer.should_stop = True
@@ -46,7 +50,7 @@ class Flags:
 
     def need_own_exchange(self) -> bool:
         """The batch weights are sent before backward, which is a step late for a flag that a later hook sets."""
-        if self._trainer.world_size == 1:
+        if self._is_alone:
             return True
         own = self._run.hooks.mention({"should_stop", "sync_dist", "kill", "raise_signal"}, *_HOOKS_AFTER_THE_EXCHANGE)
         return self._communicator.any("the start of an epoch's batches", own)

@@ -2,7 +2,8 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 _REDUCTIONS = ("mean", "sum", "min", "max")
 
 
-class Origin(NamedTuple):
+@dataclass(slots=True)
+class Origin:
     """Where the latest value of a metric came from."""
 
     step: int
@@ -85,7 +87,8 @@ class Metrics:
         self._batch, self.muted, self._in_batch, self.loader_suffix = None, False, False, ""
 
     def _enter(self, target: Accumulators | None, is_training_batch: bool) -> None:
-        self.log_traced()
+        if self.traced:
+            self.log_traced()
         self._target, self._in_training_batch = target, is_training_batch
         self._origin = Origin(self._progress.rounds_stepped + is_training_batch, self._trainer.validating)
 
@@ -244,7 +247,7 @@ class Metrics:
         """What all ranks have in common."""
         return {
             "callback_metrics": dict(self.latest),
-            "metric_origins": {name: tuple(origin) for name, origin in self.origins.items()},
+            "metric_origins": {name: astuple(origin) for name, origin in self.origins.items()},
             "evaluation_steps": dict(self.evaluation_steps),
         }
 
