@@ -1,7 +1,7 @@
 """Every private torch API that the core uses. Each is looked up when it is needed, and most have a fall-back."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -88,6 +88,14 @@ def set_state_dict_metadata(state: Any, metadata: Any) -> None:
 
 set_grad_enabled: Callable[[bool], Any] = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 """The public one also builds a context manager."""
+
+
+def without_autograd() -> AbstractContextManager[Any]:
+    """For a block without gradients: plain tensors' operators skip autograd's checks. Versions still rise."""
+    try:  # A dispatch mode would see other operators than it does above autograd.
+        return nullcontext() if torch._C._len_torch_dispatch_stack() else torch._C._AutoDispatchBelowAutograd()
+    except AttributeError:
+        return nullcontext()
 
 
 def version(tensor: Tensor) -> int | None:

@@ -20,7 +20,7 @@ import accel
 from benchmarks.timing import print_race, race
 from benchmarks.workload import LARGE, SMALL, Batch, Workload, final_loss, loader_of, module_for, optimizer_for
 
-OTHER_OPTIMIZERS = ("SGD", "RMSprop")
+OTHER_OPTIMIZERS = ("SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "Adafactor")
 
 
 def train(network: Any, optimizer: Any, batches: Iterable[Batch], backward: Callable[[Tensor], None]) -> None:

@@ -16,6 +16,8 @@ PRIVATE = [
     "torch:_fused_adam_",
     "torch:_fused_adamw_",
     "torch._C:_get_privateuse1_backend_name",
+    "torch._C:_AutoDispatchBelowAutograd",
+    "torch._C:_len_torch_dispatch_stack",
     "torch._C:_are_functorch_transforms_active",
     "torch.autograd:_engine_run_backward",
     "torch.autograd:_profiler_enabled",
@@ -86,6 +88,10 @@ def check_answers():
     tensor = torch.ones(2)
     before = internals.version(tensor)
     assert before is None or internals.version(tensor.add_(1)) > before
+
+    with internals.without_autograd():
+        tensor.add_(1)
+    assert before is None or internals.version(tensor) > before + 1
 
     leaf, queued, ran = torch.ones(1, requires_grad=True), [], []
     leaf.register_hook(lambda _: queued.append(internals.after_backward(lambda: ran.append(leaf.grad.item()))))

@@ -1,6 +1,7 @@
 """Stepping torch's own optimizers without the Python around their arithmetic, which costs a small model as much."""
 
 import inspect
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from accel import internals
 from accel.engine import fusion
 
 _IS_STOCK = "accel_is_stock"
+_PLAIN = frozenset({Parameter})
 
 
 def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
@@ -33,10 +35,13 @@ def step(optimizer: Optimizer, options: dict[str, Any]) -> Any:
 
 def _step_unwrapped(optimizer: Optimizer) -> None:
     undecided = list(filter(_would_loop, optimizer.param_groups))
+    is_plain = len(undecided) == len(optimizer.param_groups)
     for group in undecided:
         group["foreach"] = False
+        is_plain = is_plain and _PLAIN.issuperset(map(type, group["params"]))
     try:
-        _unwrapped(type(optimizer).step)(optimizer)
+        with internals.without_autograd() if is_plain else nullcontext():
+            _unwrapped(type(optimizer).step)(optimizer)
     finally:
         for group in undecided:
             group["foreach"] = None

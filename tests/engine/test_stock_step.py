@@ -28,6 +28,17 @@ def test_the_weights_and_the_options_are_torchs(kind):
     assert groups == model().configure_optimizers().state_dict()["param_groups"] and torch.is_grad_enabled()
 
 
+@pytest.mark.parametrize("kind", [optim.Adagrad, optim.SparseAdam, partial(optim.SGD, momentum=0.9)])
+def test_sparse_gradients_give_torchs_weights(kind):
+    def model():
+        built = toys.Regression(partial(kind, lr=0.01))
+        built.net = torch.nn.Embedding(9, 1, sparse=True)
+        return built
+
+    batches = [(torch.tensor(rows), torch.ones(3, 1)) for rows in ([0, 1, 1], [2, 1, 8], [8, 8, 3])]
+    toys.assert_same_weights(toys.fitted(model(), batches), toys.plain_fit(model(), batches))
+
+
 @pytest.mark.parametrize("way", ["hook", "instance", "class"])
 def test_hooks_and_patches_see_every_step(way, monkeypatch):
     calls, stock = [], optim.SGD.step
