@@ -12,19 +12,33 @@ _HARMLESS = re.compile(
 )
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC|HF)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING).*")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|pin", re.IGNORECASE)
-_PASSWORD = re.compile(r"(://)[^/\s:@\[]*:(?!\d+[/?])[^\s@]*@(?:[^\s/@'\",]*@)*")  # A port is no password.
-_TOKEN_AS_USER = re.compile(r"(https?://)[\w.~%-]+@", re.IGNORECASE)  # Elsewhere it is a user or a container.
-_QUERY = re.compile(r"(://[^\s?]*)\?[\w.-]+=[^\s'\"]*")
-_URL = re.compile(r"://[^\s'\"]+")
+_START = r"(?:://|(?<=[a-z][a-z0-9]):[/\\](?![/\\]))"  # In a `Path`, a URL has one slash.
+_PLACEHOLDER = r"(?:\$?\{\w*\}|\$(?-i:[A-Z_]+)|%s)"  # The program fills it in.
+_PASSWORD = re.compile(
+    rf"""({_START}) (?![a-zA-Z]:[/\\])          # A drive is no user.
+    [^/\\\s:@\[]* :
+    (?!\d+[/\\?,;'"] | {_PLACEHOLDER}[/@])      # A port is no password.
+    [^\s@]* @ (?!sha\d+:)                       # Nor is the tag before an image's digest.
+    (?:[^\s/\\@'",]*@)*""",
+    re.VERBOSE,
+)
+# Only its look tells a token from a user's name. Under other protocols it is a user or a container.
+_TOKEN_AS_USER = re.compile(rf"((?i:https?){_START})(?=[\w.~%-]*?(?:[\w-]{{24}}|(?=[\w-]*\d)[\w-]{{16}}))[\w.~%-]+@")
+_QUERY = re.compile(rf"({_START}[^\s?]*)\?[\w.-]+=[^\s'\"]*")
+_URL = re.compile(rf"{_START}[^\s'\"]+")
 _SECRET_PARAMETER = re.compile(
-    r"([?&;][\w.-]*(?:sig|signature|token|password|pwd|secret|credential|(?:api|access|account|secret)[-_]?key)=)[^&;#]+",
-    re.IGNORECASE,
+    rf"""([?&;][\w.-]*(?:
+        (?:password|pwd|secret)= |
+        (?:sig|signature|token|credential|(?:api|access|account|secret)[-_]?key)=
+        (?!(?:true|false|\d{{1,5}}(?:\.\d+)?)(?:[&;\#]|$))  # A setting, as in `max_token=512`.
+    )) (?!{_PLACEHOLDER}(?:[&;\#]|$)) [^&;\#]+""",
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
 def without_url_passwords(text: str) -> str:
     """`text` without the passwords, tokens and signatures of the URLs in it. The rest of a query is a setting."""
-    if "://" not in text:
+    if ":/" not in text and ":\\" not in text:
         return text
     text = _TOKEN_AS_USER.sub(r"\1", _PASSWORD.sub(r"\1", text))
     return _URL.sub(lambda url: _SECRET_PARAMETER.sub(r"\1***", url[0]), text)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from accel.checkpoint.atomic import remove_abandoned, replacing, temporary_name
-from accel.checkpoint.credentials import without_url_secrets
+from accel.checkpoint.credentials import without_url_passwords, without_url_secrets
 from accel.checkpoint.remote import Remote, file_system_class
 from accel.errors import MisconfigurationException, check_path
 
@@ -37,7 +37,7 @@ def any_path(path: Location, storage_options: Options = None) -> AnyPath:
     text = _text(path)
     if not is_url(text):
         check_path(text)
-        if _FLATTENED.match(text):
+        if _FLATTENED.match(text) or ("://" not in text and without_url_passwords(text) != text):
             raise MisconfigurationException(
                 f"{without_url_secrets(re.sub(':/', '://', text, count=1))!r} has lost a slash, as a URL does in a "
                 "`Path`. Pass it as a string."

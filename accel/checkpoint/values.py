@@ -122,7 +122,7 @@ def has_secret(name: Any, value: Any, in_options: bool = False) -> bool:
     """Whether a URL anywhere in `value` has a password. Secrets in `storage_options` count only if `in_options`."""
     queue, seen = [(name, value)], {}
     for key, item in queue:
-        if isinstance(item, str) and without_url_passwords(item) != item:
+        if isinstance(item, str | PurePath) and without_url_passwords(text := _as_text(item)) != text:
             return True
         if type(item) in _BUILT_IN or id(item) in seen:
             continue
@@ -140,12 +140,18 @@ def has_secret(name: Any, value: Any, in_options: bool = False) -> bool:
     return False
 
 
+def _as_text(value: str | PurePath) -> str:
+    return value if isinstance(value, str) else value.as_posix()
+
+
 def without_secrets(value: Any) -> Any:
     """A copy of the same types whose URLs have no passwords. What has none is shared."""
     if not has_secret(None, value):
         return value
     if isinstance(value, str):
         return without_url_passwords(value)
+    if isinstance(value, PurePath):
+        return type(value)(without_url_passwords(value.as_posix()))
     if is_text_array(value):
         return np.array(without_secrets(value.tolist()))
     if _is_omegaconf(value):

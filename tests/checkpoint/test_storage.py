@@ -13,6 +13,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+import yaml
 from fsspec.implementations.memory import MemoryFileSystem
 
 import accel
@@ -279,7 +280,7 @@ def test_a_password_in_a_url_reaches_no_log_and_no_checkpoint(capsys, recwarn):
     logged = Path(trainer.log_dir, "hparams.yaml").read_text()
     assert "sql://host:1/a" in logged and "page=2&X-Amz-Signature=***" in logged
     assert main(["show", path]) == 0
-    fit(model("changed"), path, logger=False, enable_checkpointing=False)
+    fit(model("another-dummy-9c1e"), path, logger=False, enable_checkpointing=False)
     assert not [each for each in recwarn if "other hyperparameters" in str(each.message)]
     assert SECRET not in "".join(capsys.readouterr())
 
@@ -288,7 +289,31 @@ def test_a_password_in_a_url_reaches_no_log_and_no_checkpoint(capsys, recwarn):
     with pytest.warns(UserWarning, match="table had a password"):
         assert Changed.load_from_checkpoint(path).hparams.table == "a"
     fit(Signed(np.array([f"sql://me:{SECRET}@host:1/a"]), []), default_root_dir="array")
+    wrapped = Signed(Path(f"sql://me:{SECRET}@host:1/a"), [Path(f"https://host/a?sig={SECRET}")])
+    path = fit(wrapped, default_root_dir="path").checkpoint_callback.best_model_path
+    with pytest.warns(UserWarning, match="shards, table had a password"):
+        assert Signed.load_from_checkpoint(path).hparams.table == Path("sql://host:1/a")
     assert not [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+
+
+def test_text_that_only_looks_like_a_secret_is_stored_as_it_is(recwarn):
+    texts = [
+        "https://first.last@host/team/repo.git",
+        "git+https://git@host/team/repo@v1",
+        "git@host:team/repo",
+        "docker://ubuntu:22.04@sha256:0a1b",
+        "file://C:/Users/me@work/data",
+        '{"url":"http://host:8080","mail":"me@host"}',
+        "jdbc:sqlserver://host:1433;user=me@work",
+        "mongodb://a:27017,b:27017/db?app=me@work",
+        "sql://me:${PASSWORD}@host/a",
+        "https://host/a?max_token=512&log_sig=0.5&use_token=false&token={token}",
+        "models:/name@champion",
+    ]
+    trainer = fit(Signed(Path("C:/runs/me@work"), texts))
+    assert Signed.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).hparams.shards == texts
+    assert yaml.safe_load(Path(trainer.log_dir, "hparams.yaml").read_text())["shards"] == texts
+    assert not [each for each in recwarn if "password" in str(each.message)]
 
 
 class Data(accel.DataModule):
@@ -329,6 +354,7 @@ def test_the_command_saves_its_config_without_secrets(capsys):
         ("simplecache::store://b/run", "plain URL"),
         ("store://", "plain URL"),
         (Path("s3://b/run"), "as a string"),
+        (Path(f"ftp://me:{SECRET}@host/run"), "as a string"),
     ],
 )
 def test_a_bad_url_is_refused(url, message):
