@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -24,6 +25,7 @@ _RETRY_VARIABLE = "ACCEL_STORAGE_RETRY_SECONDS"
 _LASTING = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError, NotImplementedError)
 _LASTING_CODES = (errno.EINVAL, errno.ENOSPC, errno.EROFS, errno.EFBIG, errno.EPERM)
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "updated", "created")
+_GLANCE_SECONDS = 10.0
 _retries = ContextVar("retries", default=True)
 
 
@@ -111,6 +113,28 @@ class Remote:
             for entry in self.iterdir():
                 if fnmatchcase(entry.name, first) and (not rest or entry.is_dir()):
                     yield from entry.glob(rest) if rest else [entry]
+
+    def missing_bucket(self) -> "Remote | None":
+        """The bucket, if the store says at once that there is none. An outage or a refusal says nothing."""
+        protocol, _, rest = self.url.partition("://")
+        bucket, missing = Remote(f"{protocol}://{rest.partition('/')[0]}", self.options), threading.Event()
+
+        def look() -> None:
+            with retrying(False), suppress(StorageError):
+                if bucket.exists():
+                    return
+                probe = temporary_name()  # Some stores show no root, and yet take files.
+                try:
+                    self._request(lambda fs, path: fs.pipe_file(f"{path.rstrip('/')}/{probe}", b""))
+                except FileNotFoundError:
+                    missing.set()
+                else:
+                    (self / probe).unlink(missing_ok=True)
+
+        if file_system_class(self.url).async_impl:  # On other stores, the first write makes every folder.
+            (thread := threading.Thread(target=look, name="accel: Looking for the bucket", daemon=True)).start()
+            thread.join(_GLANCE_SECONDS)  # A client has retries and time-outs of its own.
+        return bucket if missing.is_set() else None
 
     # Reading.
 

@@ -1,4 +1,4 @@
-"""Checkpoint folders on a cluster: one for each task of a job array, and a word where hosts do not share them."""
+"""Checkpoint folders on a cluster: one for each task of a job array, and a word where hosts cannot reach them."""
 
 import os
 import socket
@@ -9,9 +9,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from accel.checkpoint.remote import Remote
 from accel.checkpoint.storage import AnyPath, Location, absolute, any_path, find, is_url
 from accel.distributed.cluster import array_task
-from accel.errors import CheckpointError, on_all_ranks
+from accel.errors import CheckpointError, MisconfigurationException, on_all_ranks
 from accel.notices import notice, warn
 
 if TYPE_CHECKING:
@@ -37,6 +38,24 @@ def prepare_folders(trainer: "Trainer") -> None:
             if strategy.num_nodes > 1 and not is_url(folder) and folder not in checked:
                 checked.add(folder)
                 _check_shared(strategy, Path(folder))
+
+
+def check_buckets(trainer: "Trainer") -> None:
+    """Names a misspelt bucket before training is spent on it. All ranks call this together."""
+    savers = [x for x in trainer.checkpoint_callbacks if getattr(x, "save_top_k", 0) or getattr(x, "save_last", False)]
+    urls = [url for saver in savers if is_url(url := getattr(saver, "dirpath", ""))]
+
+    def check() -> None:
+        for folder in dict.fromkeys(map(any_path, urls)):
+            if isinstance(folder, Remote) and (bucket := folder.missing_bucket()):
+                raise MisconfigurationException(
+                    f"Cannot save checkpoints to {folder}: the bucket {bucket} does not exist. Check its spelling, or "
+                    "create it."
+                )
+
+    # Only a plug-in knows its own places.
+    if urls and not trainer.fast_dev_run and trainer.strategy.checkpoint_io is None:
+        trainer.strategy.communicator.on_rank_zero("looking for the bucket", check)
 
 
 def own_folder(strategy: "Strategy", folder: str) -> str:
@@ -87,8 +106,14 @@ def _marks(roots: list[str]) -> Callable[[AnyPath], list[str]]:
 
 def check_owner(checkpoint: AnyPath, roots: list[str], saved_by: int | None) -> None:
     """`saved_by` is the task that the file records. Equal hyperparameters prove nothing: tasks may differ by a seed."""
-    if saved_by != (task := array_task()) and _marks(roots)(checkpoint) != [str(task)]:
-        _refuse(checkpoint, "it records no task" if saved_by is None else f"task {saved_by} saved it")
+    if saved_by not in (None, task := array_task()):  # `save_checkpoint` writes where it is told, whatever the mark.
+        raise CheckpointError(
+            f"ckpt_path='last' found {checkpoint}, but task {saved_by} saved it, and this is task {task} of the job "
+            "array. Pass this task's own file as ckpt_path, and let each task save to a folder of its own. If the "
+            "tasks continue one run in turn, unset SLURM_ARRAY_TASK_ID."
+        )
+    if saved_by is None and _marks(roots)(checkpoint) != [str(task)]:
+        _refuse(checkpoint, "it records no task")
 
 
 def refuse_fresh_start(roots: list[str]) -> None:

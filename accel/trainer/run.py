@@ -24,7 +24,7 @@ from accel.trainer.evaluate import evaluate, predict
 from accel.trainer.finding import apply_storage_options, check_inherited, locate
 from accel.trainer.fit import FitLoop
 from accel.trainer.hook_changes import undo_earlier_fits
-from accel.trainer.job_folders import check_visible, prepare_folders
+from accel.trainer.job_folders import check_buckets, check_visible, prepare_folders
 from accel.trainer.module import Module
 from accel.trainer.optimizer_config import check_default_stepping, parse_optimizers
 from accel.trainer.restoring import Saved, restore_model, restore_progress
@@ -174,6 +174,7 @@ def _prepare_fit(state: RunState, saved: Saved | None, stack: ExitStack) -> FitL
     stack.callback(state.engine.step.local.close)
     stack.callback(loop.resuming.changes.remember)
     loop.resuming.changes.call_start_hook("on_fit_start")
+    check_buckets(trainer)  # That hook may have made them.
     _log_hyperparameters(state)
     return loop
 

@@ -69,8 +69,9 @@ def two_hosts(options):
             if thread.name == "accel-checkpoint":
                 thread.join()
 
-    saver = ModelCheckpoint("s3://no-such-bucket", every_n_train_steps=1, background=True, enable_version_counter=False)
-    with pytest.raises(CheckpointError, match="background"):
+    saver = ModelCheckpoint("s3://bucket/refused", every_n_train_steps=1, background=True, enable_version_counter=False)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError, match="background"):
+        patch.setattr(type(any_path(path)), "upload", refuse)
         run(kind="ddp", logger=False, callbacks=[saver, LambdaCallback(on_train_batch_start=wait)])
     assert saver.best_model_path == ""
     assert not [name for name in os.listdir() if "accel" in name or "lightning" in name]

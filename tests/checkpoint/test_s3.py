@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import accel
+from accel.callbacks import LambdaCallback
 from accel.errors import CheckpointError, MisconfigurationException
 from accel.loggers import CSVLogger
 from tests.checkpoint import s3
@@ -91,9 +94,21 @@ def test_weights_and_logs(server):
         logger.agree_on_version(lambda value: value)
     assert (first.version, second.version) == (0, 1)
 
-    with pytest.raises(MisconfigurationException, match="bucket does not exist"):
-        fit(default_root_dir="s3://misspelt", storage_options=options)
-    assert server.fs.ls("") == ["bucket"]
+
+@pytest.mark.parametrize("logger", [True, False])
+def test_a_misspelt_bucket_is_named_before_the_first_step(server, logger):
+    model = Model()
+    with pytest.raises(MisconfigurationException, match=r"s3://misspelt.* does not exist"):
+        fit(model, logger=logger, default_root_dir="s3://misspelt", storage_options=s3.options(server.port))
+    assert model.global_step == 0 and server.fs.ls("") == ["bucket"]
+
+
+def test_an_outage_at_the_start_is_not_taken_for_a_misspelt_bucket(server):
+    with ExitStack() as outage:
+        failed = outage.enter_context(mock.patch("s3fs.S3FileSystem._call_s3", side_effect=ConnectionError))
+        ends = LambdaCallback(on_train_start=lambda *_: outage.close())
+        fit(logger=False, callbacks=ends, default_root_dir="s3://bucket/late", storage_options=s3.options(server.port))
+    assert failed.called and names(server, "bucket/late/checkpoints") == ["epoch=1-step=8.ckpt"]
 
 
 def test_a_cut_upload_leaves_the_old_file_and_is_tried_again(server):

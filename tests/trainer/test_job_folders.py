@@ -95,3 +95,12 @@ def test_a_task_knows_its_checkpoints_beside_a_later_run_and_in_a_copy_without_m
     fit(Model, 1, None)
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
     assert [fit(Model, 0, default_root_dir=root).first_step for root in ("copy", "lightning_logs")] == [2, 2]
+
+
+def test_a_task_does_not_resume_what_another_saved_by_hand_in_its_folder(monkeypatch):
+    for task in range(2):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        fit(Model, task, **LAYOUTS["one dirpath"]()).trainer.save_checkpoint(f"saved/seed_{task}.ckpt")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+    with pytest.raises(CheckpointError, match=r"seed_1\.ckpt, but task 1 saved it"):
+        fit(Model, 0, **LAYOUTS["one dirpath"]())
