@@ -16,7 +16,7 @@ from accel.errors import MisconfigurationException
 from accel.loggers.base import Logger, Silent, agreed, is_rank_zero, plain, prefixed, require, unlogged
 from accel.loggers.sender import Sender, summary
 from accel.loggers.uploads import Uploads
-from accel.loggers.wandb_sync import Sync, limit_exit
+from accel.loggers.wandb_sync import Retries, Sync, limit_exit
 from accel.notices import warn
 
 _STEP = "trainer/global_step"
@@ -81,6 +81,7 @@ class WandbLogger(Logger):
         self._options = {"name": name, **({"mode": "offline"} if offline else {}), **kwargs}
         self._run = experiment
         self._is_cut_off = self._has_failed = self._is_stopped = False
+        self._retries = Retries()
         self._prefix = prefix
         self._checkpoint_name = checkpoint_name
         self._file_policy = add_file_policy
@@ -168,6 +169,7 @@ class WandbLogger(Logger):
             return
         metrics = prefixed(metrics, self._prefix)
         with self._reaching() as run:
+            self._retries.warn_once(run)
             if step is None:
                 run.log(metrics)
                 return

@@ -1,4 +1,4 @@
-"""W&B's helper processes in an outage: one that sends an offline run, and a limit on waiting for W&B's own."""
+"""W&B's helper processes in an outage: one that sends an offline run, and watching and leaving W&B's own."""
 
 import os
 import shlex
@@ -11,10 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from accel.notices import notice
+from accel.notices import notice, warn
 
 _PAUSE_SECONDS = 60.0
 _BAD_USAGE = 2
+_MOST_RETRIES = 3
 # `--live` would wait for ever on the log of a run that was killed. That run's end of the pipe closes in any case.
 _WANDB_WHILE_PARENT_LIVES = """
 import os, runpy, threading
@@ -62,6 +63,27 @@ class Sync:
 
     def _is_sent(self) -> bool:
         return any(Path(self._folder).glob("*.synced"))
+
+
+class Retries:
+    """W&B's process retries in silence, and no public call tells of it. Its log does."""
+
+    def __init__(self) -> None:
+        self._log, self._position, self._in_a_row = "", 0, 0
+
+    def warn_once(self, run: Any) -> None:
+        if self._in_a_row > _MOST_RETRIES:
+            return
+        with suppress(AttributeError, TypeError, OSError):  # A disabled run has no log.
+            self._log = self._log or os.fspath(run.settings.log_internal)
+            with open(self._log, "rb") as file:
+                file.seek(self._position)
+                for line in iter(file.readline, b""):
+                    is_sent = b'"filestream: request sent"' in line
+                    self._in_a_row = 0 if is_sent else self._in_a_row + (b'"api: retrying' in line)
+                self._position = file.tell()
+        if self._in_a_row > _MOST_RETRIES:
+            warn(f"W&B cannot be reached (see {self._log}). Training goes on, and W&B catches up when it can.")
 
 
 def limit_exit(seconds: float, folder: str, is_wanted: Callable[[], bool]) -> None:
