@@ -188,10 +188,6 @@ class Strategy:
     def sum_over_replicas(self, tensors: list[Tensor]) -> None:
         """Replace each tensor with its sum over the replicas. All pass dense device tensors of the same shapes."""
 
-    def reduce_weight(self, weight: Tensor, reduce_op: str) -> Tensor:
-        """The "sum" or the "max" of the replicas' batch weights, which are on the device. The host does not wait."""
-        return self.reduce(weight, reduce_op=reduce_op)
-
     def sum_statistics(self, tensor: Tensor, what: str | None = None) -> Tensor:
         """A differentiable sum over the replicas that have a batch. With `what`, first check that all are here."""
         return tensor

@@ -88,12 +88,6 @@ class Collectives(Strategy):
         real = [part for part, offer in zip(parts, offers, strict=True) if _is_real(offer)]
         return torch.cat([part for part in real if len(part)] or real)
 
-    def reduce_weight(self, weight: Tensor, reduce_op: str) -> Tensor:
-        result = weight.to(self.root_device, torch.float32, copy=True)
-        with self._group.waiting("the batch weights"):
-            dist.all_reduce(result, getattr(dist.ReduceOp, reduce_op.upper()), self._device_group)
-        return result
-
     def sum_statistics(self, tensor: Tensor, what: str | None = None) -> Tensor:
         if (schedule := self._lockstep.schedule) is None:  # Some ranks may be idle, and they answer only on the host.
             return self.all_cat(tensor[None], sync_grads=True).sum(0)

@@ -1,6 +1,7 @@
 """Finding the collectives that a backward pass will run, before it starts."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 _KEY = "accel collectives"
+_COLLECTIVE_NAME = re.compile("gather|reduce|scatter|broadcast|all_?to_?all|sync", re.IGNORECASE)
 _counter = itertools.count()
 
 
@@ -44,6 +46,16 @@ def python_functions(loss: Tensor) -> set[str]:
     """The names of the graph's hand-written autograd Functions, whose backward may do anything."""
     names = {type(node).__name__ for node in nodes_behind(loss) if isinstance(node, BackwardCFunction)}
     return names - {"CompiledFunctionBackward"}
+
+
+def any_collective(functions: set[str]) -> bool:
+    """Whether one of these autograd Functions is named like a collective, as those of torch.distributed.nn are."""
+    return any(map(_COLLECTIVE_NAME.search, functions))
+
+
+def leaves_behind(loss: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `loss` gives a `grad`."""
+    return [node.variable for node in nodes_behind(loss) if node.name().endswith("::AccumulateGrad")]
 
 
 def nodes_behind(loss: Tensor) -> list[Any]:

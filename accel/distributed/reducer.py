@@ -5,7 +5,6 @@ parameters it reaches, and it weights all ranks alike. This one needs none of th
 backward ends counts as zero.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -15,11 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.distributed.graph import python_functions
+from accel.distributed.graph import any_collective, python_functions
 from accel.errors import MisconfigurationException
 
 _KEPT_LAYOUTS = 4
-_COLLECTIVE_NAME = re.compile("gather|reduce|scatter|broadcast|all_?to_?all|sync", re.IGNORECASE)
 
 
 class _Bucket:
@@ -129,7 +127,7 @@ class Reducer:
             return
         functions = python_functions(loss)
         self._may_reenter = bool(functions)
-        if self._layout and not any(map(_COLLECTIVE_NAME.search, functions)):
+        if self._layout and not any_collective(functions):
             self._sends_early = self._layout.expects_late or not functions
 
     @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.engine import held_gradients
 from accel.engine.step import Step, checked_weight
-from accel.engine.unread_weights import UnreadWeights
+from accel.engine.unread_weights import UnreadWeights, as_exact_as
 from accel.errors import MisconfigurationException
 from accel.strategies.base import scale_gradients
 
@@ -70,13 +70,12 @@ class Window:
         self._unit = self.weight = 0.0
         self._unread.clear()
 
-    def may_leave_unread(self) -> bool:
+    def may_leave_unread(self, loss: Tensor) -> bool:
         """Whether a batch inside the window can go backward before the host knows its weight."""
-        if (self.weighs_gradients and not self._may_weigh_gradients()) or (
-            self._follows_weights and self._strategy.sharded
-        ):
+        if self._step.searches or (self.weighs_gradients and not self._may_weigh_gradients()):
             return False
-        return self._unread.are_possible() and (self._follows_weights or self._is_alone or bool(self._last_unit))
+        has_unit = not self._strategy.sharded if self._follows_weights else self._is_alone or bool(self._last_unit)
+        return has_unit and self._unread.are_possible(loss)
 
     @property
     def _follows_weights(self) -> bool:
@@ -85,11 +84,11 @@ class Window:
 
     def backward_unread(self, loss: Tensor, weight: Tensor, parameters: list[Tensor]) -> None:
         self._unread.note_edits()  # Before the unit changes the gradients.
-        usual = weight
+        usual = weight = as_exact_as(loss, weight)
         if self._follows_weights:
             if not self._is_alone:
                 self._exchange(parameters, None, False, ())
-                usual = self._strategy.reduce_weight(weight, "max")
+                usual = self._usual_on_device(weight)
             unit = self._raise_unread_unit(parameters, usual)
             share = torch.where(unit > 0, weight / unit, 0)
         else:
@@ -98,6 +97,11 @@ class Window:
         with self._unread.backward(weight, usual, parameters, share if self.weighs_gradients else None):
             weighted = loss / self.size if self.weighs_gradients else loss * (share / self.size)
             self._step.backward(weighted, parameters, True, None)
+
+    def _usual_on_device(self, weight: float | Tensor) -> Tensor:
+        """The mean that `_exchange` takes. Its bounds stand in where a square leaves float32's range."""
+        total, squares = self._unread.sum_over_replicas(weight, weight * weight)
+        return (squares / total).nan_to_num().clamp(total / self._step.topology.replicas, total)
 
     def _raise_unread_unit(self, parameters: list[Tensor], usual: Tensor) -> Tensor:
         """`_raise_unit` on the device. Returns the unit."""
@@ -164,7 +168,7 @@ class Window:
     def _exchange(self, parameters: list[Tensor], weight: float | None, skips: bool, flags: tuple[float, ...]) -> float:
         """The one exchange of a step. Returns the mean of the ranks' weights, in which the large ones count most.
 
-        None stands for a weight that is unread. If any rank has one, all take their largest on the device instead.
+        None stands for a weight that is unread. If any rank has one, all take that mean on the device instead.
         """
         topology, own = self._step.topology, weight or 0.0
         total, weights, squares, skipping, unread, *self.flag_sums = self._step.exchange(
@@ -173,11 +177,7 @@ class Window:
         if self._must_not_skip and 0 < skipping < topology.world_size:
             raise MisconfigurationException(_NO_SKIPPING)
         if unread:
-            return (
-                0.0
-                if weight is None
-                else self._strategy.reduce_weight(torch.tensor(own, dtype=torch.float32), "max").item()
-            )
+            return 0.0 if weight is None else self._usual_on_device(weight).item()
         self.total_weight = total * topology.replicas / topology.world_size
         self._last_unit = max(self._unit, squares / weights if weights else 0.0) or self._last_unit
         return self._last_unit if weights else 0.0

@@ -303,7 +303,7 @@ class Engine:
             weight: What the loss counts for among the ranks. By default the size of the batch that a prepared loader
                 gave last, and 1 outside a loader's loop. When an inner loop ends, the outer loop's batch counts again.
                 A loop that holds several batches, as with `zip`, is warned where their weights differ. Device tensors
-                cost one wait for each optimizer step; on several ranks, accumulate under `no_backward_sync`.
+                usually cost one wait for each optimizer step; on several ranks, accumulate under `no_backward_sync`.
             model: Has no effect.
             **kwargs: For `Tensor.backward`.
         """

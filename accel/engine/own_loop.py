@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from accel import internals
 from accel.checkpoint.context import context
 from accel.checkpoint.materialize import materialize, note_values
 from accel.data.loaders import make_source
 from accel.data.stream import Stream
+from accel.distributed.graph import leaves_behind
 from accel.engine.batch_weights import BatchWeights
 from accel.engine.core import EngineCore
 from accel.engine.loader import PreparedLoader
@@ -35,6 +37,7 @@ class OwnLoop:
         """For each optimizer, how many backward passes there had been when it last stepped."""
         self._passes_at_next_update = 0
         """A guess: the next step has as many as the last."""
+        self._step_hooks: dict[Optimizer, RemovableHandle] = {}
 
     # Setting up.
 
@@ -127,7 +130,7 @@ class OwnLoop:
         if weight is None:
             weight, rival = latest, oldest
         else:  # A padding batch counts for nothing, whatever the loop says.
-            weight, rival = self._given_weight(weight) if latest or oldest else 0.0, None
+            weight, rival = self._given_weight(loss, weight) if latest or oldest else 0.0, None
         self.backward_passes += 1
         step.local.weight = latest if isinstance(weight, Tensor) else weight
         if not self._core.precision.changes_forward:
@@ -135,21 +138,31 @@ class OwnLoop:
         with self._core.precision.outside_forward():
             step.add_gradients(loss, weight, self._syncs, args, kwargs, rival)
 
-    def _given_weight(self, weight: Any) -> float | Tensor:
+    def _given_weight(self, loss: Tensor, weight: Any) -> float | Tensor:
+        step = self.step
         if not is_on_device(weight):
             return checked_weight(weight, "backward got")
-        if self.step.unread.are_possible() and self._expects_another_pass():
-            return as_scalar(weight)
-        return self.step.read_weights(as_scalar(weight))[0]
+        if not self._may_leave_unread(loss):
+            return step.read_weights(as_scalar(weight))[0]
+        for optimizer in step.optimizers:  # The loop may step the one that it gave to `setup`.
+            if optimizer not in self._step_hooks:
+                self._step_hooks[optimizer] = optimizer.register_step_pre_hook(self._read_before_step)
+        return as_scalar(weight)
 
-    def _expects_another_pass(self) -> bool:
-        """One process may accumulate without saying so. A step reads the weights, if the Engine gets to see it."""
+    def _may_leave_unread(self, loss: Tensor) -> bool:
+        """Only if another pass is likely to come, and no gradient of this one can be used unseen."""
         step = self.step
-        if not self._syncs or step.topology.world_size > 1 or self._strategy.sharded:
-            return not self._syncs
-        held = set(parameters_of(*step.optimizers))
-        sees_steps = all(each in held for each in step.parameters() if each.requires_grad)
-        return sees_steps and self.backward_passes + 1 < self._passes_at_next_update
+        is_alone = step.topology.world_size == 1 and not self._strategy.sharded
+        # One process may accumulate without `no_backward_sync`.
+        is_last = self._syncs and not (is_alone and self.backward_passes + 1 < self._passes_at_next_update)
+        if is_last or step.searches or not step.unread.are_possible(loss):
+            return False
+        seen = parameters_of(*step.optimizers) if is_alone else step.parameters()
+        trained = self._strategy.backward_parameters([each for each in step.parameters() if each.requires_grad])
+        return set(self._strategy.backward_parameters(seen)).issuperset([*trained, *leaves_behind(loss)])
+
+    def _read_before_step(self, *_: Any) -> None:
+        self.step.read_weights()
 
     @contextmanager
     def holding_gradients(self, enabled: bool) -> Iterator[None]:
@@ -160,6 +173,8 @@ class OwnLoop:
             self._syncs = syncs
 
     def _update(self, optimizer: Optimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
+        while self._step_hooks:  # This step reads the weights itself, and is faster without hooks.
+            self._step_hooks.popitem()[1].remove()
         if id(optimizer) not in self._passes_at_update:
             self._strategy.check_optimizers([optimizer])
         result = self.step.update_on_request(optimizer, closure, options)

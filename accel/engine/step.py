@@ -17,7 +17,7 @@ from accel.engine.local_gradients import LocalGradients, all_equal
 from accel.engine.optimizers import Closure, searches, takes_closure
 from accel.engine.plan import check_optimizers
 from accel.engine.scaler import LossScaler
-from accel.engine.unread_weights import UnreadWeights
+from accel.engine.unread_weights import UnreadWeights, as_exact_as
 from accel.engine.write_detector import WriteDetector
 from accel.engine.zero_weight import clearing_nans, discarding_gradients
 from accel.errors import MisconfigurationException, RankMismatchError, on_all_ranks
@@ -180,14 +180,14 @@ class Step:
             "a call of manual_backward or backward", parameters, own, rival, sync, isinstance(weight, Tensor)
         )
         if unread:
-            common = self.strategy.reduce_weight(torch.as_tensor(weight, dtype=torch.float32), "sum")
+            (common,) = self.unread.sum_over_replicas(weight)
             if isinstance(weight, Tensor) and not syncing:
                 with self.unread.backward(weight, common, parameters):
-                    part = torch.where(common > 0, weight * ranks / common, 0)
+                    part = torch.where(common > 0, as_exact_as(loss, weight) * ranks / common, 0)
                     self.backward(loss * part, parameters, True, None, *args, **kwargs)
                 self.note_unsynced(True)
                 return self.local.note_averaged(parameters)
-            own, total = float(weight), common.item()
+            own, total = checked_weight(weight, "backward got"), common.item()
         elif not math.isclose(own * rivals, rival * total):
             warn(_WHICH_BATCH)
         self.read_weights()

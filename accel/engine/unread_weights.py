@@ -1,5 +1,6 @@
 """Batch weights that are still on the device. Reading one makes the host wait, so a step's are read together."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel import internals
+from accel.distributed.graph import any_collective, python_functions
 from accel.strategies.base import Strategy
 
 
@@ -25,24 +27,40 @@ class UnreadWeights:
         self._strategy, self._topology = strategy, strategy.communicator.topology
         self._drops_gradients = drops_gradients
         self.passes: list[_Pass] = []
-        self._without_gradient: set[Tensor] = set()
-        self._left: dict[Tensor, tuple[int, int | None] | None] = {}
-        """Marks of their gradients, as the last pass left them."""
+        self._made: set[Tensor] = set()
+        """The parameters that had no gradient until one of these passes gave them one."""
+        self._left: dict[Tensor, tuple[weakref.ref[Tensor], int | None]] = {}
+        """Their gradients, and the versions of those, as the last pass left them."""
+        self._edited: set[Tensor] = set()
 
-    def are_possible(self) -> bool:
-        """Not where another rank's gradients flow through this rank's graph, which a NaN here would spoil."""
+    def are_possible(self, loss: Tensor) -> bool:
+        """Not where gradients flow between the ranks' graphs, since a NaN here would spoil the others'."""
         strategy, topology = self._strategy, self._topology
-        is_shared = strategy.shares_statistics or strategy.needs_every_rank or topology.replicas < topology.world_size
-        return topology.world_size == 1 or not (
-            is_shared or (strategy.communicates_in_backward and not strategy.sharded)
+        if topology.world_size == 1:
+            return True
+        return not (
+            strategy.shares_statistics
+            or strategy.needs_every_rank
+            or topology.replicas < topology.world_size
+            or (strategy.communicates_in_backward and not strategy.sharded)
+            or any_collective(python_functions(loss))
         )
 
+    def sum_over_replicas(self, *numbers: float | Tensor) -> Tensor:
+        """In float32, on the device. The host does not wait."""
+        ones = torch.ones((), dtype=torch.float32, device=self._strategy.root_device)
+        self._strategy.sum_over_replicas([sums := torch.stack([ones * each for each in numbers]).float()])
+        return sums
+
     def clear(self) -> None:
-        self.passes, self._without_gradient, self._left = [], set(), {}
+        self.passes, self._made, self._left, self._edited = [], set(), {}, set()
 
     def note_edits(self) -> None:
-        """A gradient that other code has made or changed since the last pass is not ours to drop."""
-        self._without_gradient -= {each for each, mark in self._left.items() if _mark(each.grad) != mark}
+        """Find those of their gradients that other code has replaced or changed since the last pass."""
+        for parameter, (known, version) in self._left.items():
+            gradient = parameter.grad
+            if gradient is None or gradient is not known() or internals.version(gradient) != version:
+                self._edited.add(parameter)
         self._left = {}
 
     @contextmanager
@@ -54,12 +72,10 @@ class UnreadWeights:
         If the weight is zero, the loss may be NaN, and multiplying by zero would keep that.
         """
         trained = [each for each in self._strategy.backward_parameters(parameters) if each.requires_grad]
-        if self._drops_gradients:
-            self.note_edits()
-            cleared = {parameter for parameter in trained if parameter.grad is None}
-            self._without_gradient |= cleared
-            for earlier in self.passes:
-                earlier.reached.difference_update(cleared)
+        self.note_edits()
+        cleared = {each for each in trained if each.grad is None} if self._drops_gradients else set()
+        for earlier in (self._made, self._edited, *(each.reached for each in self.passes)):
+            earlier.difference_update(cleared)
         reached: set[Tensor] = set()
         self.passes.append(_Pass(weight, common, reached))
         is_zero, is_alone = weight == 0, self._topology.world_size == 1
@@ -79,7 +95,9 @@ class UnreadWeights:
             for parameter in trained:
                 hooks.callback(parameter.register_hook(partial(mask, parameter)).remove)
             yield
-        self._left = {parameter: _mark(parameter.grad) for parameter in self._without_gradient}
+        self._made |= cleared & reached
+        gradients = ((each, each.grad) for each in self._made if each.grad is not None)
+        self._left = {each: (weakref.ref(gradient), internals.version(gradient)) for each, gradient in gradients}
 
     def read(self, *others: Tensor) -> tuple[list[float], list[float], list[float]]:
         """The weights so far, their common weights, and `others`, with one wait for the device."""
@@ -88,11 +106,14 @@ class UnreadWeights:
         weights, commons = numbers[:count], numbers[count : 2 * count]
         self.note_edits()
         counted = (each.reached for each, common in zip(passes, commons, strict=True) if common)
-        for parameter in self._without_gradient.difference(*counted):
-            parameter.grad = None
+        for parameter in self._made.difference(*counted):
+            # Clipping leaves zeros as they are. To tell takes a second wait, but only after a weight of zero.
+            if parameter.grad is not None and not (parameter in self._edited and parameter.grad.any()):
+                parameter.grad = None
         self.clear()
         return weights, commons, numbers[2 * count :]
 
 
-def _mark(gradient: Tensor | None) -> tuple[int, int | None] | None:
-    return None if gradient is None else (id(gradient), internals.version(gradient))
+def as_exact_as(loss: Tensor, weight: Tensor) -> Tensor:
+    """A count arrives as float32, which would round a float64 loss's share."""
+    return weight.to(loss.dtype) if loss.dtype == torch.float64 else weight

@@ -99,8 +99,7 @@ class AutomaticOptimization(Optimization):
             return
         if opens:
             self._open_window(optimizer, batch_idx)
-        if isinstance(weight, Tensor) and not (closes or self.step.searches) and self.window.may_leave_unread():
-            assert loss is not None
+        if isinstance(weight, Tensor) and loss is not None and not closes and self.window.may_leave_unread(loss):
             counted = loss.detach().masked_fill(weight == 0, 0)
             self.nonfinite.see(counted, self.progress.global_step, self.progress.epoch, batch_idx)
             self.window.backward_unread(loss, weight, parameters_of(optimizer))

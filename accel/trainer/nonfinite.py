@@ -43,7 +43,7 @@ class LossWatch:
         self._reported = True
         rank = "" if self._rank is None else f", rank {self._rank}"
         warnings.warn(
-            f"The loss turned {'NaN' if math.isnan(value) else value} at step {step} (epoch {epoch}, batch {batch_idx}"
+            f"The loss turned {'NaN' if cmath.isnan(value) else value} at step {step} (epoch {epoch}, batch {batch_idx}"
             f"{rank}). Try a lower learning rate or gradient_clip_val; detect_anomaly=True finds the operation.",
             RuntimeWarning,
             stacklevel=1,

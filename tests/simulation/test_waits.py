@@ -50,11 +50,16 @@ class Counting(accel.Module):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5, weight_decay=0.1, foreach=False)
 
 
-def fit(counts=COUNTS, branches=True, ckpt_path=None, **options):
+class LatePenalty(accel.Callback):
+    def on_after_backward(self, trainer, module):
+        sum(each.square().sum() for each in module.parameters()).backward()
+
+
+def fit(counts=COUNTS, branches=True, ckpt_path=None, model=Counting, **options):
     inputs = torch.randn(len(counts), 2, 3, generator=torch.Generator().manual_seed(1))
     data = [(rows, torch.tensor(count), branches and not count) for rows, count in zip(inputs, counts, strict=True)]
     defaults = {"max_epochs": 1, "accumulate_grad_batches": 3, "enable_checkpointing": "callbacks" in options}
-    model, trainer = Counting(), accel.Trainer(**QUIET, **defaults | options)
+    model, trainer = model(), accel.Trainer(**QUIET, **defaults | options)
     model.only_for_empty.requires_grad_(branches)
     trainer.fit(model, DataLoader(data, batch_size=None), ckpt_path=ckpt_path)
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if name.endswith("_epoch")}
@@ -76,10 +81,6 @@ def test_float16_and_hooks_around_backward_add_no_waits(device):
     class Penalty(accel.Callback):
         def on_before_backward(self, trainer, module, loss):
             module.layer.weight.square().sum().backward()
-
-    class LatePenalty(accel.Callback):
-        def on_after_backward(self, trainer, module):
-            sum(each.square().sum() for each in module.parameters()).backward()
 
     counts = (30, 0, 900, 0, 0, 0, 70, 400, 20, 0, 80, 50, 60)
     precisions = [{"precision": "16-true"}, {"precision": "16-mixed"}]
@@ -142,6 +143,29 @@ def test_a_loop_of_ones_own_waits_once_for_each_step(device):
             assert_close(own_loop(counts, **options)[0], expected, rtol=0, atol=0)
     with pytest.raises(MisconfigurationException, match="weight=-2"):
         own_loop((-2, 1, 1))
+
+
+@simulated("cuda")
+def test_an_unread_weight_of_zero_leaves_no_trace_in_a_loop_of_ones_own(device):
+    def after_an_empty_batch(case, on_host):
+        engine, model = accel.Engine(), Counting()
+        engine.launch()
+        prepared, optimizer = engine.setup(model, raw := model.configure_optimizers())
+        outside = torch.ones((), device=device, requires_grad=case == "outside")
+        loss = (model.layer(torch.ones(3, device=device)) * outside).sum() / 0
+        with engine.no_backward_sync(prepared):
+            engine.backward(loss, weight=0 if on_host else torch.zeros((), device=device))
+        if case == "clipped":
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
+        if case == "assigned":
+            optimizer.zero_grad()
+            model.layer.bias.grad = torch.ones_like(model.layer.bias)
+        (raw if case == "raw" else optimizer).step()
+        assert outside.grad is None
+        return model.state_dict()
+
+    for case in ("outside", "clipped", "assigned", "raw"):
+        assert_close(after_an_empty_batch(case, False), after_an_empty_batch(case, True), rtol=0, atol=0, msg=case)
 
 
 @simulated("cuda")
@@ -262,6 +286,23 @@ def test_a_batch_encoding_takes_the_copy_stream(device):
     assert type(moved) is BatchEncoding and moved.input_ids.device.type == device and batch.input_ids.is_cpu
 
 
+class Mixing(Counting):
+    """Each rank's loss has gradients for the other's graph."""
+
+    def training_step(self, batch):
+        outputs = self.layer(batch[0])
+        loss = (outputs + self.all_cat(outputs, sync_grads=True).mean()).square().sum() / batch[1]
+        return {"loss": loss, "weight": batch[1]}
+
+
+def assert_as_if_read_at_once(counts, tolerance, **options):
+    options = {"enable_checkpointing": False, **options}
+    weights, _, syncs = fit(counts, branches=False, **options)
+    with patch("accel.trainer.automatic.is_on_device", lambda weight: False):
+        assert_close(weights, fit(counts, branches=False, **options)[0], rtol=tolerance, atol=tolerance)
+    return syncs
+
+
 if __name__ == "__main__":
     counts = (*COUNTS, 4)  # The last round has a padding batch.
     results = [fit(counts, branches=False, strategy=strategy) for strategy in ("ddp", "fsdp")]
@@ -273,10 +314,10 @@ if __name__ == "__main__":
     assert syncs[9] - syncs[6] == 1, syncs
 
     counts = (30, 0, 900, 0, 0, 0, 70, 400, 20, 0, 80, 50, 60, 10, 90, 30, 40, 20, 70, 10, 50)
-    weights, _, syncs = fit(counts, branches=False, precision="16-true")
-    with patch("accel.trainer.automatic.is_on_device", lambda weight: False):
-        assert_close(weights, fit(counts, branches=False, precision="16-true")[0], rtol=2e-3, atol=2e-3)
+    syncs = assert_as_if_read_at_once(counts, 2e-3, precision="16-true", callbacks=[LatePenalty()])
     assert syncs[9] - syncs[6] == 1, syncs
+    assert_as_if_read_at_once(counts[:12], 1e-13, precision="64-true")
+    assert_as_if_read_at_once((3, 1, 0, 4, 2, 5), 1e-5, strategy="fsdp", model=Mixing)
 
     counts = (0, 0, 3, 0, 1, 2, 0, 0, 0, 0, 0, 0, 5, 1, 9, 2, 4, 4, 7, 1, 3)
     (weights, waits), (expected, other_waits) = own_loop(counts), own_loop(counts, on_host=True)
