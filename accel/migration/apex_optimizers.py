@@ -1,6 +1,7 @@
 """apex's optimizers in plain torch, with apex's arguments, defaults and state, so that its checkpoints load.
 
-Like apex's kernels they compute in float32 whatever the dtype of the weights, and count steps by group.
+Like apex's kernels they compute in float32 whatever the dtype of the weights, and count steps by group. They update
+their state in place, so that a captured graph carries it from one replay to the next.
 """
 
 import warnings
@@ -35,7 +36,7 @@ class _VendorFirst(type):
 
 class _Fused(Optimizer, metaclass=_VendorFirst):
     def __getstate__(self) -> dict[str, Any]:
-        options = ("adam_w_mode", "adagrad_w_mode", "master_weights", "use_nvlamb", "wd_after_momentum")
+        options = ("adam_w_mode", "adagrad_w_mode", "master_weights", "capturable", "use_nvlamb", "wd_after_momentum")
         return super().__getstate__() | {name: vars(self)[name] for name in options if name in vars(self)}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -54,12 +55,15 @@ class _Fused(Optimizer, metaclass=_VendorFirst):
             self._begin_step(gradients)
             for group, parameters in work:
                 for p in parameters:
-                    state = self.state[p]
+                    state = dict(self.state[p])
                     weight = state.get("master", p).to(torch.promote_types(p.dtype, torch.float32))
                     weight = weight - group["lr"] * self._direction(group, state, weight, p.grad.to(weight.dtype))
                     if getattr(self, "master_weights", False):
                         state["master"] = weight
                     p.copy_(weight)
+                    for name, value in state.items():
+                        if (kept := self.state[p].setdefault(name, value)) is not value:
+                            kept.copy_(value)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -126,20 +130,29 @@ class FusedAdam(_Fused):
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedAdam has no amsgrad, in apex or here. Use torch.optim.Adam.")
-        if capturable:
-            warnings.warn("FusedAdam drops capturable=True: its step cannot be part of a graph.", stacklevel=3)
         settings = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, {**settings, "weight_decay": weight_decay})
-        self.adam_w_mode, self.master_weights = adam_w_mode, master_weights
+        self.adam_w_mode, self.master_weights, self.capturable = adam_w_mode, master_weights, capturable
+        if capturable:
+            self._keep_on_device("lr")
+
+    def _keep_on_device(self, name: str) -> None:
+        """A graph would hold a number as it was during the capture."""
+        for group in (group for group in self.param_groups if group["params"]):
+            group[name] = torch.as_tensor(group.get(name, 0), dtype=torch.float32, device=group["params"][0].device)
 
     def _begin_step(self, gradients: list[Tensor]) -> None:
-        _count_step(self)
+        if not getattr(self, "capturable", False):  # Older pickles lack it.
+            return _count_step(self)
+        self._keep_on_device("step")
+        for group in (group for group in self.param_groups if group["params"]):
+            group["step"] += 1
 
     def _direction(self, group: _Group, state: dict[str, Tensor], weight: Tensor, gradient: Tensor) -> Tensor:
         return _adam_direction(group, state, weight, gradient, self.adam_w_mode)
 
     def _vendor(self, m: Migration) -> Optimizer | None:
-        if self.master_weights or not all(group["bias_correction"] for group in self.param_groups):
+        if self.master_weights or self.capturable or not all(group["bias_correction"] for group in self.param_groups):
             return None
         kind = torch.optim.AdamW if self.adam_w_mode else torch.optim.Adam
         return self._stock(m, kind, "lr", "betas", "eps", "weight_decay")

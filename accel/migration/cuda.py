@@ -5,13 +5,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from accel.migration.patches import assign, provides, replaces, wraps
-from accel.migration.report import is_script
+from accel.migration.patches import assign, provides, reads_for_script, replaces, show, wraps
+from accel.migration.report import is_installed, is_script
 from accel.migration.state import Migration
 
 _ARCHITECTURES = (50, 60, 70, 75, 80, 86, 89, 90, 100, 120)
@@ -237,16 +237,15 @@ def watch_backend_flags(m: Migration, undo: ExitStack) -> None:
     watch("torch.backends.cuda.matmul", type(torch.backends.cuda.matmul))
 
 
-def allow_transformers_tf32(undo: ExitStack) -> None:
-    """`torch.version.cuda` stays None, or libraries would load CUDA's binaries. `tf32=True` only needs it not to be."""
-    members = vars(torch.version)
+def tell_version(undo: ExitStack) -> None:
+    """Scripts parse `torch.version.cuda`. Installed packages choose their binaries by it, and read torch's own."""
 
-    def read(_: Any) -> str | None:
-        return members["cuda"] or ("12.8" if sys._getframe(1).f_code.co_name == "is_torch_tf32_available" else None)
+    def is_told(frame: FrameType) -> bool:
+        if is_script(frame) and is_installed(frame):
+            return frame.f_code.co_name == "is_torch_tf32_available"  # transformers' `tf32=True` needs a version.
+        return reads_for_script(frame)
 
-    version = property(read, lambda _, value: members.update(cuda=value))
-    undo.callback(setattr, torch.version, "__class__", type(torch.version))
-    torch.version.__class__ = type("module", (type(torch.version),), {"cuda": version})
+    show(undo, torch.version, {"cuda": torch.version.cuda or "12.8"}, is_told)
 
 
 # Memory

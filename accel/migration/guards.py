@@ -14,7 +14,8 @@ _EXITS = {"exit", "quit", "_exit"}
 _KNOWN = {
     **dict.fromkeys(("torch.cuda.is_available()", "torch.accelerator.is_available()"), True),
     **dict.fromkeys(("torch.cuda.device_count()", "torch.accelerator.device_count()"), True),
-    **dict.fromkeys(("torch.version.cuda", "torch.version.hip", "typing.TYPE_CHECKING"), False),
+    "torch.version.cuda": True,
+    **dict.fromkeys(("torch.version.hip", "typing.TYPE_CHECKING"), False),
 }
 _ASKS_FOR_PACKAGE = re.compile(r"find_spec|(is_)?(?!.*(cuda|gpu))\w+_(available|installed)|has_(?!cuda|gpu)\w+", re.I)
 
@@ -88,7 +89,7 @@ class Guards:
         if truth is None:
             return None
         if right.value is None:
-            return (is_equal if is_equal or is_unequal else None) if self._name(left) in _KNOWN else None
+            return (truth != is_equal if is_equal or is_unequal else None) if self._name(left) in _KNOWN else None
         if right.value == 0 and (is_equal or is_unequal or isinstance(op, ast.Gt)):
             return truth != is_equal
         if right.value == 1 and isinstance(op, (ast.Lt, ast.GtE)):

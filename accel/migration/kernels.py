@@ -19,6 +19,7 @@ from accel.migration.rules import PRODUCTS, WIDENED
 from accel.migration.state import Migration
 
 _HALVES = (torch.float16, torch.bfloat16)
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def install(m: Migration, undo: ExitStack) -> None:
@@ -29,10 +30,16 @@ def install(m: Migration, undo: ExitStack) -> None:
         for call, operators in WIDENED.items():
             for name in operators:
                 for each in (name, f"{name.removesuffix('_forward')}_backward"):
-                    kernel = torch.library.get_kernel(f"aten::{each}", "CPU").call_boxed
-                    library.impl(each, partial(_widening, m, call, kernel), "CPU", with_keyset=True)
+                    if torch._C._dispatch_has_kernel(f"aten::{each}") and _has_kernel(f"aten::{each}", "CPU"):
+                        kernel = torch.library.get_kernel(f"aten::{each}", "CPU").call_boxed
+                        slots = getattr(torch.ops.aten, each).default._schema.arguments
+                        written = [at for at, slot in enumerate(slots) if slot.is_write]
+                        library.impl(each, partial(_widening, m, call, kernel, written), "CPU", with_keyset=True)
+        for name in ("cat", "stack", "index_copy") if m.target.is_cpu else ():
+            # CUDA's autocast leaves these alone. The CPU's raises for the 16-bit dtype that it does not cast to.
+            library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
     for name in PRODUCTS:
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}.dtype", "CompositeExplicitAutograd"):
+        if not _has_kernel(f"aten::{name}.dtype", "CompositeExplicitAutograd"):
             # A device's own kernel comes before these.
             library.impl(f"{name}.dtype", partial(_product, m, name), "CompositeExplicitAutograd")
             library.impl(f"{name}.dtype_out", partial(_product, m, name), "CompositeExplicitAutograd")
@@ -45,8 +52,7 @@ def install(m: Migration, undo: ExitStack) -> None:
 
 @cache
 def _cast_on_cuda() -> list[str]:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return [name for name in torch._C._dispatch_get_all_op_names() if has_kernel(name, "AutocastCUDA")]
+    return [name for name in torch._C._dispatch_get_all_op_names() if _has_kernel(name, "AutocastCUDA")]
 
 
 def _complete_autocast(m: Migration, library: torch.library.Library) -> None:
@@ -59,8 +65,8 @@ def _complete_autocast(m: Migration, library: torch.library.Library) -> None:
     for qualified in _cast_on_cuda():
         home, _, overload = qualified.partition("::")
         name = overload.partition(".")[0]
-        is_wanted = home == "aten" and (m.target.is_cpu or name in GPU_WIDEST)
-        if is_wanted and not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, key):
+        is_wanted = home == "aten" and (m.target.is_cpu or name in GPU_WIDEST or name in GPU_LOW)
+        if is_wanted and not _has_kernel(qualified, key):
             library.impl(overload, partial(_cast_and_run, m.target.type, keys, name), key)
 
 
@@ -84,14 +90,17 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 @torch._disable_dynamo
-def _widening(m: Migration, call: str, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _widening(m: Migration, call: str, kernel: Any, written: list[int], keys: Any, *args: Any, **kwargs: Any) -> Any:
     dtype = args[0].dtype
     if dtype not in _HALVES:
         return kernel(keys, *args, **kwargs)
     if torch._C._current_graph_task_id() == -1:  # A backward pass is no call of the script's.
         m.note(call)
-    result = kernel(keys, *tree_map_only(Tensor, _widened, args), **tree_map_only(Tensor, _widened, kwargs))
-    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype), result)
+    wide = tree_map_only(Tensor, _widened, args)
+    result = kernel(keys, *wide, **tree_map_only(Tensor, _widened, kwargs))
+    for at in written:
+        args[at].copy_(wide[at])
+    return args[0] if 0 in written else tree_map_only(Tensor, lambda tensor: tensor.to(dtype), result)
 
 
 @torch._disable_dynamo

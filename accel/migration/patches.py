@@ -91,7 +91,7 @@ def install(migration: Migration, undo: ExitStack) -> None:
                 shown[name] = views[call]
             elif call not in migration.rules and _is_cuda_call(call, value):
                 shown[name] = _refusing(call, value)
-        _show(undo, module, shown)
+        show(undo, module, shown)
 
 
 def assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -185,7 +185,7 @@ def _refusing(call: str, original: Any) -> Any:
     return functools.wraps(original)(refuse)
 
 
-def _reads_for_script(frame: FrameType) -> bool:
+def reads_for_script(frame: FrameType) -> bool:
     """Whether a lookup is the script's, or is made on its behalf while torch.compile traces and guards its code.
 
     Those come from within a call, `getattr` or C++, whereas torch's own use of a name is an instruction of its own.
@@ -195,7 +195,12 @@ def _reads_for_script(frame: FrameType) -> bool:
     )
 
 
-def _show(undo: ExitStack, module: ModuleType, replacements: dict[str, Any]) -> None:
+def show(
+    undo: ExitStack,
+    module: ModuleType,
+    replacements: dict[str, Any],
+    is_shown_to: Callable[[FrameType], bool] = reads_for_script,
+) -> None:
     members = vars(module)
 
     def view(name: str, replacement: Any) -> property:
@@ -203,7 +208,7 @@ def _show(undo: ExitStack, module: ModuleType, replacements: dict[str, Any]) -> 
 
         def read(_: Any) -> Any:
             value = members[name]  # What the script has assigned itself stays.
-            return replacement if value is original and _reads_for_script(sys._getframe(1)) else value
+            return replacement if value is original and is_shown_to(sys._getframe(1)) else value
 
         def write(_: Any, value: Any) -> None:
             members[name] = original if value is replacement else value

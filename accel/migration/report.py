@@ -4,6 +4,8 @@ import os
 import sys
 import threading
 from collections import Counter
+from functools import cache
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
@@ -27,6 +29,20 @@ def is_script(frame: FrameType | None) -> bool:
 
 def is_script_module(name: str) -> bool:
     return name.partition(".")[0] not in _INSIDE or name in _PASSING_ON
+
+
+def is_installed(frame: FrameType) -> bool:
+    """Whether the frame runs a package that an installer put in place, wherever that is."""
+    name = module_of(frame).partition(".")[0]
+    file = getattr(sys.modules.get(name), "__file__", None) or frame.f_code.co_filename
+    return name != "__main__" and _is_installed(file)
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    path = Path(file)
+    folder = path.parent.parent if path.stem == "__init__" else path.parent
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(folder.glob("*.dist-info"))
 
 
 def user_line() -> tuple[str, int]:

@@ -41,7 +41,9 @@ WIDENED = {
     "torch.nn.functional.interpolate": ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
     "torch.nn.functional.multi_margin_loss": ("multi_margin_loss",),
     "torch.nn.functional.multilabel_margin_loss": ("multilabel_margin_loss_forward",),
+    "torch.nn.functional.rrelu": ("rrelu_with_noise", "rrelu_with_noise_"),
 }
+FFTS = tuple(f"{kind}fft{dims}" for kind in ("", "i", "r", "ir", "h", "ih") for dims in ("", "2", "n"))
 NVML_ANSWERED = ("Init", "Shutdown", "DeviceGetCount", "DeviceGetHandleByIndex", "DeviceGetName", "DeviceGetMemoryInfo")
 NVML_CALLS = (
     *NVML_ANSWERED,
@@ -144,12 +146,13 @@ def _tensors(t: Target) -> Iterator[Rule]:
     yield Rule("torch.histc", MATCHED, "Takes integers, as on CUDA.")
     yield from _each("torch", " ".join(PRODUCTS), MATCHED, "Takes out_dtype, as on CUDA.")
     yield from (Rule(call, MATCHED, "Computes in float32 where the CPU has no 16-bit kernel.") for call in WIDENED)
+    yield from _each("torch.fft", " ".join(FFTS), MATCHED, "Computes a 16-bit input in float32.")
     if t.has_sparse:
         yield Rule("torch.sparse_coo_tensor", MATCHED, placed)
+        yield Rule("torch.Tensor.to_sparse", MATCHED, "Unchanged.")
     else:
-        yield Rule(
-            "torch.sparse_coo_tensor", MODIFIED, f"A sparse tensor that is made on or sent to {t.name} is dense."
-        )
+        effect = f"A sparse tensor that is made on or sent to {t.name} is dense."
+        yield from _each("torch", "sparse_coo_tensor Tensor.to_sparse", MODIFIED, effect)
     yield Rule("torch.Tensor.is_cuda", MATCHED, f"True for a tensor on {t.name}.")
     if t.gives_bfloat16:
         yield Rule("torch.Tensor.numpy", MODIFIED, "A bfloat16 tensor gives a float16 copy, as NumPy has no bfloat16.")
@@ -215,6 +218,7 @@ def _devices(t: Target) -> Iterator[Rule]:
     yield from _each("torch.backends", "cudnn cuda.matmul", MODIFIED, flags)
     yield from _each("torch.backends", "cudnn.is_available cuda.is_built", MODIFIED, "True.")
     yield Rule("torch.backends.cudnn.version", MODIFIED, "A fixed, recent version.")
+    yield Rule("torch.version.cuda", MODIFIED, "Is never None, except to installed packages.")
 
 
 def _any_accelerator(t: Target, cudas: dict[str, Rule]) -> Iterator[Rule]:

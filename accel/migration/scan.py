@@ -11,7 +11,18 @@ import torch
 from accel.migration import libraries, nvml
 from accel.migration.guards import Guards
 from accel.migration.patches import no_rule
-from accel.migration.rules import BLOCKING, FACTORIES, MATCHED, PRODUCTS, REDUCTIONS, WIDENED, Rule, table, usual_name
+from accel.migration.rules import (
+    BLOCKING,
+    FACTORIES,
+    FFTS,
+    MATCHED,
+    PRODUCTS,
+    REDUCTIONS,
+    WIDENED,
+    Rule,
+    table,
+    usual_name,
+)
 from accel.migration.sources import Unreadable, find_files, parse, read_cells
 from accel.migration.target import Target
 
@@ -54,7 +65,7 @@ _BY_ARGUMENT = {f"torch.{name}" for name in FACTORIES} | {
     *("torch.jit.load", "torch.distributed.DeviceMesh", "torch.set_autocast_enabled", "torch.set_autocast_dtype"),
     *("torch.get_autocast_dtype", "torch.distributed.new_group", "torch.distributed.init_device_mesh"),
 }
-_ORDINARY = {"torch.manual_seed", "torch.histc", *WIDENED}
+_ORDINARY = {"torch.manual_seed", "torch.histc", *WIDENED, *(f"torch.fft.{name}" for name in FFTS)}
 _BY_KEYWORD = {
     "torch.utils.data.DataLoader": ("pin_memory",),
     "torch.nn.Embedding": ("sparse",),

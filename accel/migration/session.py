@@ -27,6 +27,7 @@ from accel.migration import (  # noqa: F401
     precision,
     randomness,
     reach,
+    sparse,
     streams,
 )
 from accel.migration.state import Migration
@@ -93,9 +94,10 @@ def _start(migration: Migration, undo: ExitStack, parents_folder: str | None = N
     devices.install(migration, undo)
     guard_hub_kernels()
     cuda.watch_backend_flags(migration, undo)
-    cuda.allow_transformers_tf32(undo)
+    cuda.tell_version(undo)
     precision.share_scaler_state(undo)
     models.keep_sparse_layers_on_cpu(migration, undo)
+    sparse.refuse_parameters(migration, undo)
     models.fuse_attention(migration, undo)
     models.allow_capturable(migration, undo)
     models.explain_unshared_memory(migration, undo)

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from accel.migration import sparse
 from accel.migration.patches import provides, replaces, stand_in_class, wraps
 from accel.migration.randomness import DefaultGenerator
 from accel.migration.report import is_script, module_of
-from accel.migration.rules import TENSOR_TYPES
+from accel.migration.rules import FFTS, TENSOR_TYPES
 from accel.migration.state import Migration, arrow, current, is_from_a_tensor
 
 # Layers make their parameters with the device and dtype that the script gave them.
@@ -22,7 +23,7 @@ _ACTING_FOR_SCRIPT = ("torch.nn.modules.", "torch.nn.utils.rnn", "torch.nn.param
 _REINTERPRETING = {"view", "frombuffer", "from_file", "asarray"}
 # transformers looks where a new tensor lands. Told CUDA on the CPU target, it would load every model with a device map.
 _PROBES_DEFAULT_DEVICE = "get_torch_context_manager_or_global_device"
-_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _TYPE_NAMES = {dtype: name for name, dtype in TENSOR_TYPES.items()}
 
 
@@ -131,8 +132,8 @@ def _to(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -
     options = dict(kwargs)
     asked, dtype, flags = split_to_arguments(args, options)
     device, dtype, changes = placement(m, asked, dtype, tensor)
-    if _lacks_layout(m, tensor, device):
-        return _dense(m, "torch.Tensor.to", tensor, device, dtype)
+    if sparse.is_missing(m, tensor, device):
+        return sparse.dense(m, "torch.Tensor.to", tensor, device, dtype)
     if changes:
         m.note("torch.Tensor.to", changes)
     elif device is asked:
@@ -142,35 +143,21 @@ def _to(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -
 
 def _cuda(m: Migration, func: Any, tensor: Tensor, /, device: Any = None, non_blocking: bool = False, **kw: Any) -> Any:
     device, dtype, changes = placement(m, "cuda" if device is None else device, None, tensor)
-    if _lacks_layout(m, tensor, device):
-        return _dense(m, "torch.Tensor.cuda", tensor, device, dtype)
+    if sparse.is_missing(m, tensor, device):
+        return sparse.dense(m, "torch.Tensor.cuda", tensor, device, dtype)
     m.note("torch.Tensor.cuda", changes)
     return tensor.to(device, dtype, non_blocking, **kw)
 
 
-def _lacks_layout(m: Migration, tensor: Tensor, device: Any) -> bool:
-    return not m.target.has_sparse and tensor.layout in _SPARSE_LAYOUTS and m.is_target(device)
-
-
-def _dense(m: Migration, call: str, sparse: Tensor, device: Any, dtype: Any) -> Tensor:
-    """Products give the same values, and what only sparse tensors have, such as `indices`, raises."""
-    if sparse.requires_grad and sparse.is_leaf:
-        raise NotImplementedError(
-            f"{m.target.name} has no sparse tensors, and a dense one would also learn where this one has no entry."
-            " Keep it on the CPU."
-        )
-    m.note(call, f"sparse -> dense, on {m.target.name}")
-    return sparse.to_dense().to(device, dtype)
-
-
-def _sparse_coo_tensor(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    values = args[1] if len(args) > 1 else kwargs.get("values")
+def _sparse_factory(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    at = 1 if func is torch.sparse_coo_tensor else 2
+    values = args[at] if len(args) > at else kwargs.get("values")
     asked = getattr(values, "device", None) if kwargs.get("device") is None else kwargs["device"]
     device, dtype, _ = placement(m, asked, kwargs.get("dtype"), values)
     if m.target.has_sparse or not m.is_target(device):
         return _factory(m, func, *args, **kwargs)
     args, kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
-    return _dense(m, "torch.sparse_coo_tensor", func(*args, **kwargs | {"device": "cpu"}), device, dtype)
+    return sparse.dense(m, "torch.sparse_coo_tensor", func(*args, **kwargs | {"device": "cpu"}), device, dtype)
 
 
 def _cast(name: str, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -252,6 +239,19 @@ def _histc(m: Migration, func: Any, /, input: Tensor, *args: Any, **kwargs: Any)
     return counts if out is None else out.resize_(counts.shape).copy_(counts)
 
 
+def _fft(m: Migration, func: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch refuses 16 bits by the device's name, before any kernel is chosen."""
+    if input.dtype not in _WIDER or not m.is_target(input.device):
+        return func(input, *args, **kwargs)
+    m.note(f"torch.fft.{func.__name__.removeprefix('fft_')}")
+    out = kwargs.pop("out", None)
+    result = func(input.to(_WIDER[input.dtype]), *args, **kwargs)
+    # bfloat16 has no complex type, and the CPU's autocast runs every FFT in float32.
+    if input.dtype != torch.bfloat16 and not torch.is_autocast_enabled(m.target.type):
+        result = result.to(torch.complex32 if result.is_complex() else torch.float16)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
 def _lstm(m: Migration, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Under autocast, torch hands an LSTM to oneDNN even where this CPU has no 16-bit kernel for it."""
     if torch.compiler.is_compiling() or not torch.is_autocast_enabled("cpu"):
@@ -292,7 +292,9 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.histc: _histc,
     torch.histc: _histc,
     torch.lstm: _lstm,
-    torch.sparse_coo_tensor: _sparse_coo_tensor,
+    **{getattr(torch.fft, name): _fft for name in FFTS},
+    **dict.fromkeys(sparse.FACTORIES, _sparse_factory),
+    **sparse.HANDLERS,
     torch.device: _device,
     **_QUESTIONS,
 }

@@ -6,13 +6,16 @@ A simulated device lasts for its process, so test_effects.py starts this once fo
 import io
 import json
 import os
+import runpy
 import sys
+import tempfile
 import time
 import traceback
 import warnings
 import zipfile
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -156,7 +159,38 @@ def in_16_bits(name):
     assert_close((placed(result, T.half).float(), half.grad.cpu().float()), (expected, full.grad), atol=0.02, rtol=0.02)
 
 
-@checks("torch.sparse_coo_tensor")
+@checks("torch.nn.functional.rrelu", on=("cpu", "hpu", "xpu", "mps"))
+def rrelu():
+    for in_place in (False, True):
+        x = torch.full((64,), -2.0).half().cuda().requires_grad_()
+        with torch.autocast("cuda"):
+            result = nn.RReLU(0.25, 0.5, in_place)(given := x.clone())
+        result.sum().backward()
+        slopes = placed(result, T.half) / -2
+        assert (result is given) == in_place and 0.25 <= slopes.min() < slopes.max() <= 0.5
+        assert_close(x.grad.cpu(), slopes)
+
+
+_FFTS = [f"{kind}fft{dims}" for kind in ("", "i", "r", "ir", "h", "ih") for dims in ("", "2", "n")]
+
+
+@checks(*each("torch.fft", _FFTS), on=("cpu", "hpu", "xpu"))
+def fft(name):
+    transform, half = getattr(torch.fft, name), torch.linspace(0, 1, 9).view(3, 3).half().cuda().requires_grad_()
+    if T.name == "hpu":
+        with pytest.raises(RuntimeError, match="does not support complex"):
+            transform(half)
+        return
+    full = half.detach().cpu().float().requires_grad_()
+    result, expected = transform(half), transform(full)
+    assert result.dtype == (torch.complex32 if expected.is_complex() else torch.float16)
+    result = result.to(expected.dtype)
+    result.real.square().sum().backward()
+    expected.real.square().sum().backward()
+    assert_close((result.cpu(), half.grad.cpu().float()), (expected, full.grad), atol=0.02, rtol=0.01)
+
+
+@checks("torch.sparse_coo_tensor", "torch.Tensor.to_sparse")
 def sparse_product():
     indices, values, x = torch.tensor([[0, 1, 1], [1, 0, 0]]), torch.tensor([2.0, 3.0, 1.0]), torch.ones(2, 1).cuda()
     on_host, learnt = torch.sparse_coo_tensor(indices, values, (2, 2)), values.clone().cuda().requires_grad_()
@@ -164,15 +198,28 @@ def sparse_product():
         on_host.cuda(),
         on_host.to_sparse_csr().to("cuda"),
         torch.sparse_coo_tensor(indices, values, (2, 2), device="cuda"),
-        torch.sparse_coo_tensor(indices.cuda(), learnt, (2, 2)),
+        on_host.to_dense().cuda().to_sparse().coalesce(),
+        on_host.to_dense().cuda().to_sparse_csr(),
+        torch.sparse_csr_tensor([0, 1, 2], [1, 0], [2.0, 4.0], (2, 2), device="cuda"),
+        torch.sparse_coo_tensor(indices.cuda(), learnt, (2, 2)).coalesce(),
     ):
         summed = torch.sparse.mm(adjacency, x)
         assert placed(summed).tolist() == [[2], [4]]
     summed.square().sum().backward()
     assert on_host.is_sparse and learnt.grad.tolist() == [4, 8, 8]
     if T.name != "cpu":
-        with pytest.raises(NotImplementedError, match="no sparse"):
-            on_host.requires_grad_().cuda()
+        assert placed(nn.Parameter(on_host.cuda(), requires_grad=False)).tolist() == [[0, 2], [4, 0]]
+        for would_differ in (
+            lambda: nn.Parameter(on_host.cuda()),
+            lambda: on_host.cuda().requires_grad_(),
+            lambda: setattr(on_host.cuda(), "requires_grad", True),
+            lambda: learnt.to_sparse(),
+            lambda: on_host.cuda().coalesce().indices(),
+            lambda: torch.sparse.softmax(on_host.cuda(), 1),
+            lambda: on_host.requires_grad_().cuda(),
+        ):
+            with pytest.raises(NotImplementedError, match="no sparse"):
+                would_differ()
 
 
 @checks("torch.Tensor.to")
@@ -535,6 +582,19 @@ def cudnn():
     assert not torch.backends.cudnn.is_acceptable(torch.ones(1).cuda())  # torch keeps its own answer.
 
 
+@checks("torch.version.cuda", fires=False)
+def cuda_version():
+    for _ in range(3):  # Python specialises a line that runs again.
+        assert int(torch.version.cuda.split(".")[0]) >= 12
+    assert torch.compile(lambda x: x + bool(torch.version.cuda), backend="eager", fullgraph=True)(torch.ones(1)) == 2
+    with tempfile.TemporaryDirectory() as folder:
+        for home, is_told in (("project", True), ("site-packages", False), ("target", False)):
+            Path(folder, home, "library-1.dist-info" if home == "target" else "data").mkdir(parents=True)
+            (file := Path(folder, home, "library.py")).write_text("from torch.version import cuda")
+            expected = torch.version.cuda if is_told else vars(torch.version)["cuda"]
+            assert runpy.run_path(str(file), run_name="library")["cuda"] == expected
+
+
 _ALIKE = "is_available device_count synchronize current_stream empty_cache reset_accumulated_memory_stats"
 _ALIKE += " reset_peak_memory_stats memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
 _TWINS = {name: name for name in _ALIKE.split()} | {"get_memory_info": "mem_get_info", "memory_stats": "memory_stats"}
@@ -807,6 +867,11 @@ def autocast():
             assert large.sum().item() == pytest.approx(160_000, rel=0.01) == large.square().sum().sqrt().item() * 2
             placed(large.scatter_add(0, x.long(), x))
             placed(large.index_put((x[0].long(),), large), T.half)
+            for other in (torch.float16, torch.bfloat16):
+                placed(torch.stack([torch.cat([x.to(other)] * 2)]), x.to(other).dtype)
+            if T.name != "mps":
+                assert placed(torch.addmv(x[0], x.half(), x[0]), T.half).tolist() == [3, 3]
+                assert placed(torch.linalg.multi_dot([x.half(), x, x]), T.half).tolist() == [[4, 4]] * 2
     if T.name == "cpu":  # As the manual of torch.amp lists them for CUDA.
         with torch.autocast("cuda"):
             for result in (

@@ -112,10 +112,27 @@ def test_master_weights_keep_small_steps_across_a_checkpoint(apex):
     assert state["param_groups"][0]["step"] == 20 and state["state"][0]["exp_avg"].dtype == torch.float32
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("FusedSGD", {"momentum": 0.9}), ("FusedAdagrad", {}), ("FusedAdam", {"capturable": True})]
+)
+def test_a_captured_step_carries_its_state_from_replay_to_replay(apex, name, options):
+    kind, (weights, steps) = getattr(apex.optimizers, name), problem()
+    optimizer, graph = kind(weights, lr=0.1, **options), torch.cuda.CUDAGraph()
+    for weight, gradient in zip(weights, steps[0], strict=True):
+        weight.grad = gradient
+    optimizer.step()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for gradients in steps[1:]:
+        torch._foreach_copy_([weight.grad for weight in weights], gradients)
+        graph.replay()
+    options.pop("capturable", None)
+    assert_close(weights, trained(kind, lr=0.1, **options), atol=1e-5, rtol=0)
+
+
 def test_dropped_options_warn_and_impossible_ones_raise(apex):
     weights = [torch.ones(1)]
     for word, make in {
-        "capturable": lambda: apex.optimizers.FusedAdam(weights, capturable=True),
         "materialize_master_grads": lambda: apex.optimizers.FusedSGD(weights, 1, materialize_master_grads=False),
         "memory_efficient": lambda: apex.normalization.FusedRMSNorm(2, memory_efficient=True),
         "O2's 16-bit weights": lambda: apex.amp.initialize(nn.Linear(1, 1), opt_level="O2"),

@@ -210,7 +210,7 @@ if device.type == "cuda":
     pass
 else:
     torch.cuda.clock_rate()  # note
-if torch.version.cuda is not None and args.fast:
+if torch.version.cuda is None or (torch.version.hip is not None and args.fast):
     torch.cuda.nccl.unique_id()  # note
 def fused(x):
     if not is_tensorrt_available():
@@ -237,7 +237,7 @@ try:
 except ImportError:
     import pycuda  # blocking
 cudf.read_csv(path)  # blocking
-if torch.cuda.is_available():
+if torch.cuda.is_available() and torch.version.cuda is not None:
     import tensorrt  # blocking
 if not torch.cuda.is_available() or args.fast:
     torch.cuda.power_draw()  # blocking
