@@ -67,22 +67,35 @@ def _complete_autocast(m: Migration, library: torch.library.Library) -> None:
         name = overload.partition(".")[0]
         is_wanted = home == "aten" and (m.target.is_cpu or name in GPU_WIDEST or name in GPU_LOW)
         if is_wanted and not _has_kernel(qualified, key):
-            library.impl(overload, partial(_cast_and_run, m.target.type, keys, name), key)
+            library.impl(overload, partial(_cast_and_run, m.target.type, keys, name, overload), key)
+
+
+@cache
+def _operator(overload: str) -> tuple[Any, list[int]]:
+    """The operator, and the positions of its tensors."""
+    name, _, variant = overload.partition(".")
+    op = getattr(getattr(torch.ops.aten, name), variant or "default")
+    return op, [at for at, slot in enumerate(op._schema.arguments) if isinstance(slot.type, torch.TensorType)]
 
 
 @torch._disable_dynamo
-def _cast_and_run(device_type: str, autocast_keys: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _cast_and_run(device_type: str, autocast_keys: Any, name: str, overload: str, /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(autocast_keys), torch._C.DisableTorchFunction():
-        dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
-        is_low = name in GPU_LOW or (name in GPU_WIDEST and torch.float32 not in dtypes)
+        is_low = name in GPU_LOW or (
+            name in GPU_WIDEST and not any(isinstance(arg, Tensor) and arg.dtype == torch.float32 for arg in args)
+        )
         dtype = torch.get_autocast_dtype(device_type) if is_low else torch.float32
 
-        def cast(tensor: Tensor) -> Tensor:
-            is_eligible = tensor.dtype in (*_HALVES, torch.float32) and tensor.device.type == device_type
-            return tensor.to(dtype) if is_eligible else tensor
+        def cast(value: Any) -> Any:  # torch's tree_map takes longer than a small operator does.
+            if isinstance(value, (list, tuple)):
+                return [cast(item) for item in value]
+            is_eligible = isinstance(value, Tensor) and value.dtype in (*_HALVES, torch.float32)
+            return value.to(dtype) if is_eligible and value.device.type == device_type else value
 
-        # Not the overload, because a number may stand where that has a tensor.
-        return getattr(torch.ops.aten, name)(*tree_map_only(Tensor, cast, args), **kwargs)
+        op, tensors = _operator(overload)
+        if any(isinstance(args[at], (int, float, complex)) for at in tensors if at < len(args)):
+            op = op.overloadpacket  # Only another overload takes a number there. Choosing one is slow.
+        return op(*cast(args), **kwargs)
 
 
 def _widened(tensor: Tensor) -> Tensor:
