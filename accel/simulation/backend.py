@@ -25,6 +25,8 @@ from accel.simulation.randomness import Generator
 
 _libraries: list[Library] = []  # A Library that is collected takes its kernels with it.
 _held_errors: list[BaseException] = []
+# ctypes raises whatever is pending. Looking this attribute up at that moment could clear the exception.
+_raise_pending = ctypes.pythonapi.PyErr_Occurred
 
 
 def add_device(module: ModuleType) -> None:
@@ -71,7 +73,7 @@ class _Guard(torch._C._acc.DeviceGuard):
     def type_(self) -> Any:
         # Autograd calls this from a destructor while a hook's exception is pending, and aborts if the call fails.
         try:
-            ctypes.pythonapi.PyErr_Occurred()  # ctypes raises whatever is pending.
+            _raise_pending()
         except BaseException as error:
             _held_errors.append(error)
         return torch._C._autograd.DeviceType.PrivateUse1

@@ -3,6 +3,7 @@ import inspect
 import io
 import multiprocessing
 import pickle
+import sys
 from functools import partial
 
 import pytest
@@ -124,7 +125,8 @@ def test_errors_keep_their_types(device):
     x = torch.ones(3, device=device, requires_grad=True)
     with pytest.raises(IndexError):
         x[torch.tensor([3])]
-    x.register_hook(lambda grad: 1 / 0)
+    # With a cold cache, looking up an attribute clears the pending exception.
+    x.register_hook(lambda grad: getattr(sys, "_clear_internal_caches", sys._clear_type_cache)() or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         x.sum().backward()
 
