@@ -118,15 +118,13 @@ def encode(text: str, vocabulary: str) -> Tensor:
 
 
 def language_reference() -> str:
-    """Python's own reference, without its tables, whose bars and blanks a model would put in its samples."""
+    """Python's own reference. Its topics overlap, and a repeated paragraph would leak into the held-out text."""
     from pydoc_data.topics import topics
 
     paragraphs: dict[str, str] = {}
     for name in sorted(topics):
         for paragraph in re.split(r"\n\s*\n", topics[name]):
-            if not re.search(r"^ *\+---", paragraph, re.MULTILINE):
-                # The topics overlap, and a repeated paragraph would leak into the held-out text.
-                paragraphs.setdefault(" ".join(paragraph.split()), paragraph.rstrip())
+            paragraphs.setdefault(" ".join(paragraph.split()), paragraph.rstrip())
     return "\n\n".join(paragraphs.values())
 
 

@@ -15,10 +15,9 @@ from accel.demos.text_data import language_reference
 from tests.cli.helpers import TINY, in_new_process, refusal, results, write_text
 
 
-def test_the_reference_has_no_table_and_no_paragraph_twice():
+def test_the_reference_has_no_paragraph_twice():
     paragraphs = [" ".join(text.split()) for text in re.split(r"\n\s*\n", language_reference())]
     assert len(paragraphs) == len(set(paragraphs)) > 1000
-    assert not re.search(r"   \|$", language_reference(), re.MULTILINE)
 
 
 def test_the_bigram_loss_is_that_of_the_validation_batches():
