@@ -14,7 +14,7 @@ from torch import nn
 
 from accel.checkpoint.constructor import Call, Construction, arguments_with_secrets, repeat
 from accel.checkpoint.credentials import without_url_passwords
-from accel.checkpoint.values import UNKNOWN, contents, data_size, describe, digest, has_secret, without_secrets
+from accel.checkpoint.values import UNKNOWN, contents, data_size, describe, digest, has_secret
 from accel.errors import MisconfigurationException, did_you_mean
 from accel.hyperparameters import AttributeDict
 from accel.notices import warn
@@ -41,8 +41,6 @@ class Entries(NamedTuple):
     hparams: str
     argument: str
     record: str
-    secrets: str
-    """The names of the arguments whose URLs are stored without their passwords."""
 
 
 class HyperparametersMixin:
@@ -220,9 +218,8 @@ def _unwrapped_calls(instance: object, frames: list[FrameType]) -> Iterator[Call
 def entries_of(cls: Any, checkpoint: Container[str] = ()) -> Entries:
     """A subclass may choose its own keys. A file that was saved before it did has the usual ones."""
     prefix = "" if issubclass(cls, nn.Module) else "datamodule_"
-    accels = (f"accel_{prefix}constructor", f"accel_{prefix}secrets")
-    usual = Entries(f"{prefix}hyper_parameters", f"{prefix}hparams_name", *accels)
-    own = Entries(cls.CHECKPOINT_HYPER_PARAMS_KEY, cls.CHECKPOINT_HYPER_PARAMS_NAME, *accels)
+    usual = Entries(f"{prefix}hyper_parameters", f"{prefix}hparams_name", f"accel_{prefix}constructor")
+    own = Entries(cls.CHECKPOINT_HYPER_PARAMS_KEY, cls.CHECKPOINT_HYPER_PARAMS_NAME, usual.record)
     return Entries(*(b if b in checkpoint and a not in checkpoint else a for a, b in zip(own, usual, strict=True)))
 
 
@@ -231,16 +228,21 @@ def to_checkpoint(owner: HyperparametersMixin) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     if owner.hparams:
         entries = {keys.hparams: dict(owner.hparams), keys.argument: saved.argument}
+    # The constructor may need the whole URL again, so a checkpoint keeps what a log leaves out.
+    secret = {name for name, value in owner.hparams.items() if has_secret(None, {name: value})}
+    secret |= arguments_with_secrets(saved.record or {})
+    if names := sorted(map(without_url_passwords, map(str, secret))):
+        warn(
+            f"A URL in the hyperparameter {', '.join(names)} has a password or token. Logs leave it out, but "
+            "checkpoints hold it, for `load_from_checkpoint`. If you share or upload them, take the secret from the "
+            f"environment, or use `save_hyperparameters(ignore={names})`."
+        )
     if saved.record and "_instantiator" not in owner.hparams:  # LightningCLI builds its modules again itself.
         first = saved.record["first"].items()
         changed = [name for name, value in owner.hparams.items() if _checksums(describe({name: value})).items() - first]
         # A safe load leaves objects pickled, so only their descriptions can be compared.
         objects = {name: value for name, value in owner.hparams.items() if data_size(value) == math.inf}
         entries[keys.record] = {**saved.record, "changed": changed, "objects": describe(objects)}
-    # Checkpoints are uploaded and shared, like logs.
-    secret = {name for name, value in owner.hparams.items() if has_secret(None, {name: value})}
-    if secret := secret | arguments_with_secrets(entries.get(keys.record, {})):
-        return {**without_secrets(entries), keys.secrets: sorted(map(without_url_passwords, map(str, secret)))}
     return entries
 
 
@@ -286,11 +288,6 @@ def instantiate(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str
     keys = entries_of(cls, checkpoint)
     saved, record = checkpoint.get(keys.hparams, {}), checkpoint.get(keys.record, {})
     argument = checkpoint.get(keys.argument)
-    if argument not in overrides and (names := [x for x in checkpoint.get(keys.secrets, ()) if x not in overrides]):
-        warn(
-            f"A URL in {', '.join(names)} had a password or token, which checkpoints leave out, so {cls.__name__} is "
-            f"built without it. If it needs that, pass `{names[0]}=...` to load_from_checkpoint."
-        )
     if "_instantiator" in saved:
         from accel.compat import adapters, switch
 

@@ -57,7 +57,6 @@ def _read_to_build(
 
         checkpoint[keys.hparams] = read_hparams(hparams_file)
         checkpoint.pop(keys.record, None)  # It would bring back values that the file replaces.
-        checkpoint.pop(keys.secrets, None)
     constructors = (vars(base)["__init__"] for base in cls.__mro__ if inspect.isfunction(vars(base).get("__init__")))
     if OPTIONS_KEY in overrides and not any(OPTIONS_KEY in inspect.signature(x).parameters for x in constructors):
         saved = checkpoint.get(keys.hparams)

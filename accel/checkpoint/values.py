@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from accel.checkpoint.credentials import OPTIONS_KEY, recordable, without_url_passwords
-from accel.checkpoint.portable import Unloaded, config_contents, container_note, decode
+from accel.checkpoint.portable import Unloaded, config_contents
 
 UNKNOWN = "<not loaded>"
 """How `describe` shows a value that holds an object which was left pickled."""
@@ -142,29 +142,6 @@ def has_secret(name: Any, value: Any, in_options: bool = False) -> bool:
 
 def _as_text(value: str | PurePath) -> str:
     return value if isinstance(value, str) else value.as_posix()
-
-
-def without_secrets(value: Any) -> Any:
-    """A copy of the same types whose URLs have no passwords. What has none is shared."""
-    if not has_secret(None, value):
-        return value
-    if isinstance(value, str):
-        return without_url_passwords(value)
-    if isinstance(value, PurePath):
-        return type(value)(without_url_passwords(value.as_posix()))
-    if is_text_array(value):
-        return np.array(without_secrets(value.tolist()))
-    if _is_omegaconf(value):
-        return decode(without_secrets(config_contents(value)), {"kind": "omegaconf"}, weights_only=True)
-    if (entries := contents(value)) is None:
-        return getattr(value, "_make", type(value))(map(without_secrets, value))
-    entries = {without_secrets(key): without_secrets(item) for key, item in entries.items()}
-    if isinstance(value, dict):  # A subclass may refuse changes.
-        return decode(entries, container_note(value), weights_only=True)
-    result = copy.copy(value)
-    for key, item in entries.items():
-        object.__setattr__(result, key, item)
-    return result
 
 
 def describe(values: Mapping[Any, Any], parent: str = "") -> dict[str, str]:

@@ -259,24 +259,20 @@ class Changed(Model):
         self.save_hyperparameters()
 
 
-def test_a_password_in_a_url_reaches_no_log_and_no_checkpoint(capsys, recwarn):
-    def model(secret, user="me:{0}@{0}@", token="{0}@"):
+def test_a_password_in_a_url_reaches_no_log_and_a_checkpoint_only_with_a_warning(capsys, recwarn):
+    def model(secret):
         train = (f"https://host/a?page=2&X-Amz-Signature={secret}", "http://[::1]:80/a@b", "abfs://box@account/a")
-        mixture = {f"https://{token.format(secret)}host/b": 0.5}
-        return Signed(f"sql://{user.format(secret)}host:1/a", Namespace(train=train, mixture=mixture))
+        mixture = {f"https://{secret}@host/b": 0.5}
+        return Signed(f"sql://me:{secret}@{secret}@host:1/a", Namespace(train=train, mixture=mixture))
 
     class Own(accel.loggers.CSVLogger):
         def log_hyperparams(self, params):
             Path("own").write_text(repr(params))
 
-    trainer = fit(model(SECRET), logger=[accel.loggers.CSVLogger("."), Own("other")])
-    path, whole = trainer.checkpoint_callback.best_model_path, model(SECRET).hparams
-    assert trainer.lightning_module.hparams == whole
-    assert Signed.load_from_checkpoint(path, table=whole.table, shards=whole.shards).hparams == whole
-    assert not [each for each in recwarn if "password" in str(each.message)]
-    with pytest.warns(UserWarning, match="shards, table had a password"):
-        assert Signed.load_from_checkpoint(path).hparams == model("***", "", "").hparams
-    assert Signed.load_from_checkpoint(path, table="").hparams.shards.train[1:] == whole.shards.train[1:]
+    with pytest.warns(UserWarning, match="shards, table has a password.*checkpoints hold it"):
+        trainer = fit(model(SECRET), logger=[accel.loggers.CSVLogger("."), Own("other")])
+    path = trainer.checkpoint_callback.best_model_path
+    assert Signed.load_from_checkpoint(path).hparams == model(SECRET).hparams
     logged = Path(trainer.log_dir, "hparams.yaml").read_text()
     assert "sql://host:1/a" in logged and "page=2&X-Amz-Signature=***" in logged
     assert main(["show", path]) == 0
@@ -285,15 +281,12 @@ def test_a_password_in_a_url_reaches_no_log_and_no_checkpoint(capsys, recwarn):
     assert SECRET not in "".join(capsys.readouterr())
 
     fit(Unsaved(f"sql://me:{SECRET}@host:1/a"), default_root_dir="unsaved")
-    path = fit(Changed(f"sql://me:{SECRET}@host:1/a"), default_root_dir="changed").checkpoint_callback.best_model_path
-    with pytest.warns(UserWarning, match="table had a password"):
-        assert Changed.load_from_checkpoint(path).hparams.table == "a"
-    fit(Signed(np.array([f"sql://me:{SECRET}@host:1/a"]), []), default_root_dir="array")
-    wrapped = Signed(Path(f"sql://me:{SECRET}@host:1/a"), [Path(f"https://host/a?sig={SECRET}")])
-    path = fit(wrapped, default_root_dir="path").checkpoint_callback.best_model_path
-    with pytest.warns(UserWarning, match="shards, table had a password"):
-        assert Signed.load_from_checkpoint(path).hparams.table == Path("sql://host:1/a")
-    assert not [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+    url, paths = f"sql://me:{SECRET}@host:1/a", {path}
+    for index, module in enumerate([Changed(url), Signed(np.array([url]), []), Signed(Path(url), [])]):
+        with pytest.warns(UserWarning, match="table has a password"):
+            paths.add(fit(module, default_root_dir=str(index)).checkpoint_callback.best_model_path)
+    files = [file for file in Path().rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+    assert {path} <= {str(file.absolute()) for file in files} <= paths
 
 
 def test_text_that_only_looks_like_a_secret_is_stored_as_it_is(recwarn):
