@@ -13,6 +13,19 @@ from accel.migration.state import Migration
 _LAYOUTS = ("coo", "csr", "csc", "bsr", "bsc")
 _SPARSE = {getattr(torch, f"sparse_{name}") for name in _LAYOUTS}
 FACTORIES = [getattr(torch, f"sparse_{name}_tensor") for name in (*_LAYOUTS, "compressed")]
+any_became_dense = False
+
+
+def _functions(names: str) -> set[Any]:
+    return {getattr(home, name) for home in (torch, Tensor) for name in names.split() if hasattr(home, name)}
+
+
+_SPARSE_IF_FIRST_IS = {Tensor.data.__get__, Tensor.T.__get__} | _functions(  # type: ignore[attr-defined]
+    """clone detach to cuda cpu type type_as float double half bfloat16 t transpose permute unsqueeze index_select neg
+    __neg__ abs __abs__ sqrt pow __pow__ div __truediv__ sign sin tanh log1p expm1 relu zeros_like empty_like"""
+)
+_SPARSE_IF_ANY_IS = _functions("mul __mul__ __rmul__")
+_SPARSE_IF_ALL_ARE = _functions("add __add__ sub __sub__ mm matmul __matmul__ cat stack") | {torch.sparse.mm}
 
 
 def is_missing(m: Migration, tensor: Tensor, device: Any) -> bool:
@@ -27,9 +40,30 @@ def dense(m: Migration, call: str, sparse: Tensor, device: Any, dtype: Any) -> T
 
 
 def _in_place_of_sparse(m: Migration, call: str, tensor: Any) -> Tensor:
+    global any_became_dense
+    any_became_dense = True
     m.note(call, f"sparse -> dense, on {m.target.name}")
-    tensor._was_sparse = True
-    return tensor
+    return marked(tensor)
+
+
+def marked(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        vars(result)["_was_sparse"] = True
+    return result
+
+
+def would_give_sparse(func: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the call's result would be sparse on CUDA, so that it must not become a parameter either."""
+    if torch.compiler.is_dynamo_compiling() or not args:
+        return False
+    marks = [hasattr(each, "_was_sparse") for each in (args[0] if isinstance(args[0], list | tuple) else args[:2])]
+    if not any(marks):
+        return False
+    return (
+        (marks[0] and func in _SPARSE_IF_FIRST_IS)
+        or func in _SPARSE_IF_ANY_IS
+        or (all(marks) and func in _SPARSE_IF_ALL_ARE)
+    )
 
 
 def _cannot_learn(m: Migration) -> NotImplementedError:
@@ -73,6 +107,10 @@ def _to_sparse(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs:
     return _in_place_of_sparse(m, "torch.Tensor.to_sparse", tensor.clone())
 
 
+def _to_dense(m: Migration, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    return func(tensor.clone() if hasattr(tensor, "_was_sparse") else tensor, *args, **kwargs)
+
+
 def _coalesce(m: Migration, func: Any, tensor: Tensor, /) -> Tensor:
     return tensor if _is_affected(m, tensor) else func(tensor)
 
@@ -92,6 +130,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad_: _require_grad,
     Tensor.requires_grad.__set__: _require_grad,  # type: ignore[attr-defined]
     Tensor.coalesce: _coalesce,
+    Tensor.to_dense: _to_dense,
     Tensor.to_sparse: _to_sparse,
     **{getattr(Tensor, f"to_sparse_{name}"): _to_sparse for name in _LAYOUTS[1:]},
     **{getattr(Tensor, name): _needs_entries for name in _ENTRIES.split()},

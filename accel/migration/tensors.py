@@ -28,8 +28,12 @@ _TYPE_NAMES = {dtype: name for name, dtype in TENSOR_TYPES.items()}
 
 
 class MigrationMode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        # Every torch call passes here, so the common case is two tests.
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None, marks: bool = True
+    ) -> Any:
+        # Every torch call passes here, so the common case is three tests.
+        if sparse.any_became_dense and marks and sparse.would_give_sparse(func, args):
+            return sparse.marked(self.__torch_function__(func, types, args, kwargs, marks=False))
         if func not in _HANDLERS:
             if not kwargs:
                 return func(*args)

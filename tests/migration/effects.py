@@ -209,8 +209,12 @@ def sparse_product():
     assert on_host.is_sparse and learnt.grad.tolist() == [4, 8, 8]
     if T.name != "cpu":
         assert placed(nn.Parameter(on_host.cuda(), requires_grad=False)).tolist() == [[0, 2], [4, 0]]
+        assert nn.Parameter(on_host.cuda().to_dense()).requires_grad
+        assert nn.Parameter(on_host.cuda() @ torch.ones(2, 2, device="cuda")).requires_grad
         for would_differ in (
             lambda: nn.Parameter(on_host.cuda()),
+            lambda: nn.Parameter(on_host.cuda().clone().detach().half().data),
+            lambda: nn.Parameter(2 * (on_host.cuda().t() + on_host.cuda()) / 3),
             lambda: on_host.cuda().requires_grad_(),
             lambda: setattr(on_host.cuda(), "requires_grad", True),
             lambda: learnt.to_sparse(),
