@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accel.checkpoint import storage, times
+from accel.checkpoint import hyperparameters, storage, times
 from accel.checkpoint.files import newest_checkpoint
 from accel.distributed.cluster import array_task
 from accel.errors import MisconfigurationException
@@ -62,9 +62,14 @@ def locate(trainer: "Trainer", asked: Any) -> Any:
 
 def check_inherited(trainer: "Trainer", path: str, checkpoint: dict[str, Any]) -> None:
     """Stops a task of a job array whose "last" checkpoint may be another task's. All ranks call this together."""
-    if array_task() is not None:
+
+    def check() -> None:
+        owners = (trainer.lightning_module, trainer.datamodule)
+        found = (hyperparameters.differences(owner, checkpoint) for owner in owners if owner is not None)
         saved_by = checkpoint.get("accel", {}).get("array_task")
-        check = partial(check_owner, storage.any_path(path), _searched_folders(trainer), saved_by)
+        check_owner(storage.any_path(path), _searched_folders(trainer), saved_by, ", ".join(filter(None, found)))
+
+    if array_task() is not None:
         trainer.strategy.communicator.on_rank_zero("checking whose checkpoint it is", check)
 
 

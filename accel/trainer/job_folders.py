@@ -104,8 +104,8 @@ def _marks(roots: list[str]) -> Callable[[AnyPath], list[str]]:
     return lambda path: nearest(absolute(path.parent))
 
 
-def check_owner(checkpoint: AnyPath, roots: list[str], saved_by: int | None) -> None:
-    """`saved_by` is the task that the file records. Equal hyperparameters prove nothing: tasks may differ by a seed."""
+def check_owner(checkpoint: AnyPath, roots: list[str], saved_by: int | None, differences: str) -> None:
+    """`saved_by` is the task that the file records. `differences` names the hyperparameters that are not this run's."""
     if saved_by not in (None, task := array_task()):  # `save_checkpoint` writes where it is told, whatever the mark.
         raise CheckpointError(
             f"ckpt_path='last' found {checkpoint}, but task {saved_by} saved it, and this is task {task} of the job "
@@ -113,7 +113,23 @@ def check_owner(checkpoint: AnyPath, roots: list[str], saved_by: int | None) -> 
             "tasks continue one run in turn, unset SLURM_ARRAY_TASK_ID."
         )
     if saved_by is None and _marks(roots)(checkpoint) != [str(task)]:
-        _refuse(checkpoint, "it records no task")
+        _inherit(checkpoint, roots, differences)
+
+
+def _inherit(checkpoint: AnyPath, roots: list[str], differences: str) -> None:
+    """A run from outside an array, or from format 1, becomes this task's, unless something speaks against it."""
+    mark_of, task = _marks(roots), array_task() or 0
+    unmarked = ({path.parent for path in find(any_path(root), ".ckpt") if not mark_of(path)} for root in roots)
+    if differences:
+        _refuse(checkpoint, f"it has other hyperparameters: {differences}")
+    if folders := next((each for each in unmarked if len(each) > 1), None):
+        _refuse(checkpoint, f"{len(folders)} folders hold checkpoints without a task's mark")
+    if mark_of(checkpoint)[:1] not in ([], [str(task)]) or not _mark(checkpoint.parent, task):
+        _refuse(checkpoint, "another task has just taken its folder")
+    warn(
+        f"{checkpoint} records no task of a job array, so task {task} takes it over. If "
+        "it is not this task's run, start afresh in another folder."
+    )
 
 
 def refuse_fresh_start(roots: list[str]) -> None:

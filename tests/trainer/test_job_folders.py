@@ -48,39 +48,51 @@ def test_tasks_of_an_array_resume_their_own_runs(monkeypatch, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_task_takes_the_run_of_no_array_only_when_it_is_given_the_folder(monkeypatch, layout):
+def test_a_task_goes_on_from_the_only_run_that_was_in_no_array(monkeypatch, layout):
     with pytest.raises(SystemExit):
         fit(Preempted, 0, **LAYOUTS[layout]())
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
-    with pytest.raises(CheckpointError, match="it records no task") as caught:
-        fit(Model, 0, **LAYOUTS[layout]())
-    Path(re.search(r"write 3 into (\S+)\. ", str(caught.value))[1]).write_text("3\n")
-    assert fit(Model, 0, **LAYOUTS[layout]()).first_step == 2
+    with pytest.warns(UserWarning, match="records no task"):
+        assert fit(Model, 0, **LAYOUTS[layout]()).first_step == 2
     assert not list(Path().rglob("task_3"))
 
 
-def test_tasks_that_shared_a_folder_without_marks_resume_their_own_run_or_stop(monkeypatch):
-    """The first release knew nothing of arrays."""
-
-    def go_on(kind, task, ckpt_path="last"):
-        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
-        return fit(kind, task, ckpt_path, **LAYOUTS["one dirpath"]())
-
-    class Crashes(Model):
-        def on_train_start(self):
-            raise RuntimeError("before any save")
-
+def test_a_task_can_be_given_one_of_several_runs(monkeypatch):
     for task in range(2):
         with pytest.raises(SystemExit):
-            fit(Preempted, task, None, **LAYOUTS["one dirpath"]())
-        Path("saved/interrupted.ckpt").rename(f"saved/{task}.ckpt")
-    with pytest.raises(RuntimeError, match="before any save"):
-        go_on(Crashes, 0, "saved/0.ckpt")
-    for task, refusal in enumerate(["it records no task", "task 0 has taken over"]):
-        with pytest.raises(CheckpointError, match=refusal):
-            go_on(Model, task)
-    weights = weights_of(go_on(Model, 0, "saved/0.ckpt"))
-    assert weights_of(go_on(Model, 0)) == weights
+            fit(Preempted, task, None)
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
+    with pytest.raises(CheckpointError, match="2 folders") as caught:
+        fit(Model, 1)
+    Path(re.search(r"write 1 into (\S+)\. ", str(caught.value))[1]).write_text("1\n")
+    assert fit(Model, 1).first_step == 2
+
+
+class Swept(Preempted):
+    def __init__(self, rate):
+        super().__init__(rate)
+        self.save_hyperparameters("rate")
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "outcomes"),
+    [
+        (Preempted, "a folder for each log", [(0, "2 folders"), (1, "2 folders")]),
+        (Swept, "one dirpath", [(0, "other hyperparameters"), (1, None), (0, "task 1 has taken over")]),
+    ],
+)
+def test_tasks_that_shared_a_folder_without_marks_resume_their_own_run_or_stop(monkeypatch, kind, layout, outcomes):
+    """The first release knew nothing of arrays."""
+    for task in range(2):
+        with pytest.raises(SystemExit):
+            fit(kind, task, None, **LAYOUTS[layout]())
+    for task, refusal in outcomes:
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        if refusal:
+            with pytest.raises(CheckpointError, match=refusal):
+                fit(kind, task, **LAYOUTS[layout]())
+        else:
+            assert fit(kind, task, **LAYOUTS[layout]()).first_step == 2
 
 
 def test_a_task_knows_its_checkpoints_beside_a_later_run_and_in_a_copy_without_marks(monkeypatch):
