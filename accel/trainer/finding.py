@@ -67,7 +67,10 @@ def check_inherited(trainer: "Trainer", path: str, checkpoint: dict[str, Any]) -
         owners = (trainer.lightning_module, trainer.datamodule)
         found = (hyperparameters.differences(owner, checkpoint) for owner in owners if owner is not None)
         saved_by = checkpoint.get("accel", {}).get("array_task")
-        check_owner(storage.any_path(path), _searched_folders(trainer), saved_by, ", ".join(filter(None, found)))
+        states = checkpoint.get("callbacks", {}).values()
+        dirpaths = [str(state["dirpath"]) for state in states if isinstance(state, dict) and state.get("dirpath")]
+        differences = ", ".join(filter(None, found))
+        check_owner(storage.any_path(path), _searched_folders(trainer), saved_by, differences, dirpaths)
 
     if array_task() is not None:
         trainer.strategy.communicator.on_rank_zero("checking whose checkpoint it is", check)

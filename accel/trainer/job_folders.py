@@ -1,8 +1,10 @@
 """Checkpoint folders on a cluster: one for each task of a job array, and a word where hosts cannot reach them."""
 
 import os
+import re
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 _OWNER_FILE = ".array_task"
 _INHERITED = "inherited"
 """Follows the task's index in that file if the folder had checkpoints before, which may be any task's."""
+_SAVED_ONCE = re.compile(r"(last|.*step=\d+.*?)(-v\d+)?\.ckpt")
+"""A callback uses such a name for one file only. If the name is taken, it adds a version."""
 _CACHE_SECONDS = 5
 """How long a network file system may take to show a new file."""
 
@@ -104,8 +108,13 @@ def _marks(roots: list[str]) -> Callable[[AnyPath], list[str]]:
     return lambda path: nearest(absolute(path.parent))
 
 
-def check_owner(checkpoint: AnyPath, roots: list[str], saved_by: int | None, differences: str) -> None:
-    """`saved_by` is the task that the file records. `differences` names the hyperparameters that are not this run's."""
+def check_owner(
+    checkpoint: AnyPath, roots: list[str], saved_by: int | None, differences: str, dirpaths: list[str]
+) -> None:
+    """The file records `saved_by`, a task, and `dirpaths`, one for each callback that saved checkpoints in its run.
+
+    `differences` names the hyperparameters that are not this run's.
+    """
     if saved_by not in (None, task := array_task()):  # `save_checkpoint` writes where it is told, whatever the mark.
         raise CheckpointError(
             f"ckpt_path='last' found {checkpoint}, but task {saved_by} saved it, and this is task {task} of the job "
@@ -113,17 +122,22 @@ def check_owner(checkpoint: AnyPath, roots: list[str], saved_by: int | None, dif
             "tasks continue one run in turn, unset SLURM_ARRAY_TASK_ID."
         )
     if saved_by is None and _marks(roots)(checkpoint) != [str(task)]:
-        _inherit(checkpoint, roots, differences)
+        _inherit(checkpoint, roots, differences, dirpaths)
 
 
-def _inherit(checkpoint: AnyPath, roots: list[str], differences: str) -> None:
+def _inherit(checkpoint: AnyPath, roots: list[str], differences: str, dirpaths: list[str]) -> None:
     """A run from outside an array, or from format 1, becomes this task's, unless something speaks against it."""
     mark_of, task = _marks(roots), array_task() or 0
-    unmarked = ({path.parent for path in find(any_path(root), ".ckpt") if not mark_of(path)} for root in roots)
     if differences:
         _refuse(checkpoint, f"it has other hyperparameters: {differences}")
-    if folders := next((each for each in unmarked if len(each) > 1), None):
-        _refuse(checkpoint, f"{len(folders)} folders hold checkpoints without a task's mark")
+    for root in roots:
+        folders = {absolute(path.parent) for path in find(any_path(root), ".ckpt") if not mark_of(path)}
+        if len(folders) > 1 and folders - {absolute(checkpoint.parent), *dirpaths}:
+            _refuse(checkpoint, f"{len(folders)} folders hold checkpoints without a task's mark")
+    names = (_SAVED_ONCE.fullmatch(path.name) for path in checkpoint.parent.iterdir())
+    for name, versions in Counter(match[1] for match in names if match).items():
+        if versions > max(len(dirpaths), 1):
+            _refuse(checkpoint, f"its folder holds {versions} versions of {name}.ckpt, so several runs saved there")
     if mark_of(checkpoint)[:1] not in ([], [str(task)]) or not _mark(checkpoint.parent, task):
         _refuse(checkpoint, "another task has just taken its folder")
     warn(

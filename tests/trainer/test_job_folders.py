@@ -95,6 +95,34 @@ def test_tasks_that_shared_a_folder_without_marks_resume_their_own_run_or_stop(m
             assert fit(kind, task, **LAYOUTS[layout]()).first_step == 2
 
 
+@pytest.mark.parametrize("layout", ["no logger", "one dirpath"])
+def test_a_task_stops_at_a_folder_that_several_runs_saved_in(monkeypatch, layout):
+    for task in range(2):
+        fit(Model, task, None, **LAYOUTS[layout]())
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+    with pytest.raises(CheckpointError, match="several runs saved there"):
+        fit(Model, 0, **LAYOUTS[layout]())
+
+
+@pytest.mark.parametrize("second", ["saved", "saved/steps"])
+def test_a_task_goes_on_from_one_run_with_two_callbacks(monkeypatch, second):
+    def savers():
+        return [ModelCheckpoint("saved", save_last=True), ModelCheckpoint(second, every_n_train_steps=2)]
+
+    weights = weights_of(fit(Model, 0, callbacks=savers()))
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
+    with pytest.warns(UserWarning, match="records no task"):
+        assert weights_of(fit(Model, 1, callbacks=savers())) == weights
+
+
+def test_a_task_goes_on_from_one_run_that_also_saved_by_hand(monkeypatch):
+    model = fit(Model, 0)
+    model.trainer.save_checkpoint("final.ckpt")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
+    with pytest.warns(UserWarning, match="final.ckpt records no task"):
+        assert weights_of(fit(Model, 1)) == weights_of(model)
+
+
 def test_a_task_knows_its_checkpoints_beside_a_later_run_and_in_a_copy_without_marks(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
     with pytest.raises(SystemExit):
