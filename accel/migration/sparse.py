@@ -20,12 +20,16 @@ def _functions(names: str) -> set[Any]:
     return {getattr(home, name) for home in (torch, Tensor) for name in names.split() if hasattr(home, name)}
 
 
-_SPARSE_IF_FIRST_IS = {Tensor.data.__get__, Tensor.T.__get__} | _functions(  # type: ignore[attr-defined]
+_SPARSE_IF_FIRST_IS = {getattr(Tensor, name).__get__ for name in ("data", "T", "mT")} | _functions(
     """clone detach to cuda cpu type type_as float double half bfloat16 t transpose permute unsqueeze index_select neg
-    __neg__ abs __abs__ sqrt pow __pow__ div __truediv__ sign sin tanh log1p expm1 relu zeros_like empty_like"""
+    __neg__ abs __abs__ sqrt pow __pow__ div __truediv__ sign sin tanh log1p expm1 relu zeros_like empty_like
+    tensor as_tensor long int bool negative square divide true_divide swapaxes swapdims round nan_to_num"""
 )
-_SPARSE_IF_ANY_IS = _functions("mul __mul__ __rmul__")
-_SPARSE_IF_ALL_ARE = _functions("add __add__ sub __sub__ mm matmul __matmul__ cat stack") | {torch.sparse.mm}
+_SPARSE_IF_ANY_IS = _functions("mul multiply __mul__ __rmul__")
+_SPARSE_IF_ALL_ARE = {torch.sparse.mm} | _functions(
+    "add __add__ sub subtract __sub__ mm matmul __matmul__ cat concat concatenate stack hstack vstack"
+)
+_OPERANDS = ("input", "data", "tensors", "other", "mat2")
 
 
 def is_missing(m: Migration, tensor: Tensor, device: Any) -> bool:
@@ -52,9 +56,15 @@ def marked(result: Any) -> Any:
     return result
 
 
-def would_give_sparse(func: Any, args: tuple[Any, ...]) -> bool:
+def would_give_sparse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
     """Whether the call's result would be sparse on CUDA, so that it must not become a parameter either."""
-    if torch.compiler.is_dynamo_compiling() or not args:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if kwargs:
+        if kwargs.get("layout") is torch.strided:
+            return False
+        args = (*args, *(kwargs[name] for name in _OPERANDS if name in kwargs))
+    if not args:
         return False
     marks = [hasattr(each, "_was_sparse") for each in (args[0] if isinstance(args[0], list | tuple) else args[:2])]
     if not any(marks):
@@ -77,9 +87,11 @@ def refuse_parameters(m: Migration, undo: ExitStack) -> None:
     new = torch.nn.Parameter.__new__
 
     def checked(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-        if requires_grad and hasattr(data, "_was_sparse"):
+        if not hasattr(data, "_was_sparse"):
+            return new(cls, data, requires_grad)
+        if requires_grad:
             raise _cannot_learn(m)
-        return new(cls, data, requires_grad)
+        return marked(new(cls, data, requires_grad))  # It may be unfrozen later.
 
     if not m.target.has_sparse:
         assign(undo, torch.nn.Parameter, "__new__", staticmethod(checked))

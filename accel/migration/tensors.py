@@ -32,7 +32,7 @@ class MigrationMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: Any = None, marks: bool = True
     ) -> Any:
         # Every torch call passes here, so the common case is three tests.
-        if sparse.any_became_dense and marks and sparse.would_give_sparse(func, args):
+        if sparse.any_became_dense and marks and sparse.would_give_sparse(func, args, kwargs):
             return sparse.marked(self.__torch_function__(func, types, args, kwargs, marks=False))
         if func not in _HANDLERS:
             if not kwargs:

@@ -211,8 +211,13 @@ def sparse_product():
         assert placed(nn.Parameter(on_host.cuda(), requires_grad=False)).tolist() == [[0, 2], [4, 0]]
         assert nn.Parameter(on_host.cuda().to_dense()).requires_grad
         assert nn.Parameter(on_host.cuda() @ torch.ones(2, 2, device="cuda")).requires_grad
+        assert nn.Parameter(torch.mm(on_host.cuda(), mat2=torch.ones(2, 2, device="cuda"))).requires_grad
+        assert nn.Parameter(torch.zeros_like(on_host.cuda(), layout=torch.strided)).requires_grad
+        frozen = nn.ParameterList([nn.Parameter(on_host.cuda(), requires_grad=False)]).cuda().float()
         for would_differ in (
             lambda: nn.Parameter(on_host.cuda()),
+            frozen.requires_grad_,
+            lambda: nn.Parameter(torch.clone(input=on_host.cuda()).mT.multiply(2).divide(3).long().float()),
             lambda: nn.Parameter(on_host.cuda().clone().detach().half().data),
             lambda: nn.Parameter(2 * (on_host.cuda().t() + on_host.cuda()) / 3),
             lambda: on_host.cuda().requires_grad_(),
