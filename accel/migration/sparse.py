@@ -23,7 +23,8 @@ def _functions(names: str) -> set[Any]:
 _SPARSE_IF_FIRST_IS = {getattr(Tensor, name).__get__ for name in ("data", "T", "mT")} | _functions(
     """clone detach to cuda cpu type type_as float double half bfloat16 t transpose permute unsqueeze index_select neg
     __neg__ abs __abs__ sqrt pow __pow__ div __truediv__ sign sin tanh log1p expm1 relu zeros_like empty_like
-    tensor as_tensor long int bool negative square divide true_divide swapaxes swapdims round nan_to_num"""
+    tensor as_tensor long int bool negative square divide true_divide swapaxes swapdims round nan_to_num
+    __getitem__ select narrow_copy sum new_zeros new_empty"""
 )
 _SPARSE_IF_ANY_IS = _functions("mul multiply __mul__ __rmul__")
 _SPARSE_IF_ALL_ARE = {torch.sparse.mm} | _functions(
@@ -51,7 +52,7 @@ def _in_place_of_sparse(m: Migration, call: str, tensor: Any) -> Tensor:
 
 
 def marked(result: Any) -> Any:
-    if isinstance(result, Tensor):
+    if isinstance(result, Tensor) and result.ndim:  # One entry, or the sum of all, is dense on CUDA too.
         vars(result)["_was_sparse"] = True
     return result
 

@@ -213,10 +213,14 @@ def sparse_product():
         assert nn.Parameter(on_host.cuda() @ torch.ones(2, 2, device="cuda")).requires_grad
         assert nn.Parameter(torch.mm(on_host.cuda(), mat2=torch.ones(2, 2, device="cuda"))).requires_grad
         assert nn.Parameter(torch.zeros_like(on_host.cuda(), layout=torch.strided)).requires_grad
+        assert nn.Parameter(torch.ones(2, device="cuda") * on_host.cuda().sum() * on_host.cuda()[0, 1]).requires_grad
+        assert nn.Parameter(on_host.cuda().sum(0).to_dense()).requires_grad
         frozen = nn.ParameterList([nn.Parameter(on_host.cuda(), requires_grad=False)]).cuda().float()
         for would_differ in (
             lambda: nn.Parameter(on_host.cuda()),
             frozen.requires_grad_,
+            lambda: nn.Parameter(on_host.cuda()[0]),
+            lambda: nn.Parameter(on_host.cuda().narrow_copy(0, 0, 1).sum(0)),
             lambda: nn.Parameter(torch.clone(input=on_host.cuda()).mT.multiply(2).divide(3).long().float()),
             lambda: nn.Parameter(on_host.cuda().clone().detach().half().data),
             lambda: nn.Parameter(2 * (on_host.cuda().t() + on_host.cuda()) / 3),
